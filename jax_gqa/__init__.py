@@ -1,0 +1,18 @@
+"""Fused grouped-query attention with dropout for JAX."""
+
+import pkgutil
+
+# Python started in a checkout imports this folder, not the installed one, which alone holds the
+# compiled extension. Searching both keeps that working.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jax_gqa._attention.api import attention
+from jax_gqa._attention.dropout import dropout_mask
+from jax_gqa._runtime import native as _native_loader
+from jax_gqa._runtime.errors import FallbackWarning, KernelError
+
+__version__ = "0.1.0"
+
+__all__ = ["FallbackWarning", "KernelError", "attention", "dropout_mask"]
+
+_native_loader.register_if_usable()

@@ -1,0 +1,1 @@
+"""Fused attention. docs/architecture.md follows a call through these modules."""

@@ -1,0 +1,129 @@
+"""`jax_gqa.attention`."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_gqa._attention import arguments, autodiff, bounds, buffers, dropout, plain
+from jax_gqa._attention.description import Description
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    implementation: Literal["native", "cudnn", "xla"] | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    dropout_seed: ArrayLike | None = None,
+    dropout_offset: ArrayLike = 0,
+    broadcast_dropout: bool = False,
+) -> Any:
+    """Fused grouped-query attention: `dropout(softmax(scale * query @ key.T)) @ value`.
+
+    Neither the scores nor the dropout mask are stored; the backward pass regenerates both.
+    A row that sees no key has output 0, gradients 0 and log-sum-exp -inf.
+
+    Args:
+        query: [B, T, N, D], with any number of batch axes.
+        key: [B, S, K, D]. N is a multiple of K, and head n reads KV head n // (N / K).
+        value: [B, S, K, Dv].
+        scale: Defaults to 1 / sqrt(D).
+        is_causal: Query i sees key j only if j <= i + query_offset.
+        query_seq_lengths: [B]. Later rows are padding, and may hold anything.
+        key_value_seq_lengths: [B]. Later keys and values are padding, and may hold anything.
+        local_window_size: (left, right) or one int for both. With p = i + query_offset, query i
+            sees p - left <= j <= p + right. None leaves a side unbounded.
+        implementation: None runs a native kernel, or plain JAX with a `FallbackWarning`.
+            "native" (or "cudnn") raises instead. "xla" is plain JAX, and allows forward mode.
+        return_residual: Also return the log-sum-exp of the scores, [B, T, N], in float32
+            (float64 for float64). It has a gradient.
+        query_offset: An int or [B]: the key position of query 0. Use S - T to align the last
+            query with the last key.
+        dropout_rate: At least 0 and below 1, in steps of 1/256.
+        dropout_rng: A JAX key. Give this or `dropout_seed`, and a fresh one each step.
+        dropout_seed: A 64-bit seed: an int, an integer scalar or uint32[2].
+        dropout_offset: Where in the seed's stream to start. A call uses 64 * B * N offsets.
+        broadcast_dropout: Use one mask for all of batch and heads.
+
+    Returns:
+        The output [B, T, N, Dv], or (output, log-sum-exp).
+
+    Example:
+        >>> q = jnp.ones((2, 128, 8, 64), jnp.bfloat16)
+        >>> k = v = jnp.ones((2, 128, 2, 64), jnp.bfloat16)
+        >>> attention(q, k, v, is_causal=True, dropout_rate=0.1, dropout_seed=7).shape
+        (2, 128, 8, 64)
+    """
+    query = arguments.float_array("query", query)
+    key = arguments.float_array("key", key)
+    value = arguments.float_array("value", value)
+    sizes = arguments.sizes_of(query, key, value)
+    chosen = arguments.implementation_name(implementation)
+    description = Description(
+        scale=sizes.head_dim**-0.5 if scale is None else arguments.static_number("scale", scale),
+        dropout_rate=dropout.checked_rate(dropout_rate),
+        returns_lse=arguments.flag("return_residual", return_residual),
+        native_only=chosen == "native",
+        precision=jax.default_matmul_precision.value,
+    )
+    tables = {
+        "bounds": bounds.make_bounds(
+            sizes,
+            is_causal=is_causal,
+            query_offset=query_offset,
+            local_window_size=local_window_size,
+            query_seq_lengths=query_seq_lengths,
+            key_value_seq_lengths=key_value_seq_lengths,
+        )
+    }
+    if description.dropout_rate > 0:
+        tables["stream"] = dropout.make_stream(
+            (*sizes.batch, sizes.kv_heads, sizes.heads // sizes.kv_heads),
+            dropout_rng=dropout_rng,
+            dropout_seed=dropout_seed,
+            dropout_offset=dropout_offset,
+            broadcast_dropout=broadcast_dropout,
+        )
+    output, lse = _attend(query, key, value, tables, description, in_plain_jax=chosen == "xla")
+    return (output, lse) if description.returns_lse else output
+
+
+@functools.partial(jax.jit, static_argnames=("description", "in_plain_jax"))
+def _attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    tables: buffers.Arrays,
+    description: Description,
+    in_plain_jax: bool,
+) -> autodiff.OutputAndLse:
+    if query.size == 0 or key.size == 0:
+        wide = buffers.statistic_dtype(query.dtype)
+        output = jnp.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
+        return output, jnp.full(query.shape[:-1], -jnp.inf, wide)
+    # On a GPU these transposes move nothing: the kernels' operand layouts undo them.
+    arrays = {
+        "query": buffers.group_heads(query, kv_heads=key.shape[-2]),
+        "key": jnp.swapaxes(key, -3, -2),
+        "value": jnp.swapaxes(value, -3, -2),
+        **tables,
+    }
+    if in_plain_jax:
+        output, lse = autodiff.public_results(plain.forward(arrays, description), description)
+    else:
+        output, lse = autodiff.fused_attention(arrays, description)
+    if lse is not None:
+        lse = buffers.ungroup_heads(lse[..., None])[..., 0]
+    return buffers.ungroup_heads(output), lse

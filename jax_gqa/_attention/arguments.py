@@ -1,0 +1,145 @@
+"""Checks of the caller's arguments. Each error names the argument, what came and what would do."""
+
+import dataclasses
+import math
+import numbers
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# NumPy while the values are known, so that they become constants and cost no device work.
+AnyArray = np.ndarray | jax.Array
+
+_FLOAT_TYPES = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+_MAX_LENGTH = 2**29  # the kernels add two lengths in 32 bits
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    batch: tuple[int, ...]
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+def array_module(*arrays: AnyArray) -> ModuleType:
+    """NumPy if it can handle all of `arrays`, else jax.numpy."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, np.ndarray | jax.Array):
+        return f"{value.dtype}{list(value.shape)}"
+    return repr(value) if len(repr(value)) < 60 else f"a {type(value).__name__}"
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, np.ndarray | jax.Array) or value.dtype not in _FLOAT_TYPES:
+        raise TypeError(
+            f"{name} must be a JAX or NumPy array of bfloat16, float16, float32 or float64; "
+            f"got {describe(value)}"
+        )
+    return jnp.asarray(value)
+
+
+def sizes_of(query: jax.Array, key: jax.Array, value: jax.Array) -> Sizes:
+    """The sizes of a call, if the three arrays fit together."""
+    if query.ndim < 3:
+        raise ValueError(f"query must have shape [..., T, N, D]; got {query.shape}")
+    *batch, queries, heads, head_dim = query.shape
+    for name, array in (("key", key), ("value", value)):
+        if array.dtype != query.dtype:
+            raise TypeError(f"{name} must have query's type, {query.dtype}; got {array.dtype}")
+        if array.ndim != query.ndim or array.shape[:-3] != query.shape[:-3]:
+            raise ValueError(
+                f"{name} must have query's batch axes {tuple(batch)} and then [S, K, D]; "
+                f"got {array.shape}"
+            )
+    keys, kv_heads, key_dim = key.shape[-3:]
+    if key_dim != head_dim:
+        raise ValueError(f"key must have query's head size, {head_dim}; got shape {key.shape}")
+    if value.shape[-3:-1] != (keys, kv_heads):
+        raise ValueError(
+            f"value must have key's length and heads, {(keys, kv_heads)}; got shape {value.shape}"
+        )
+    if head_dim == 0:
+        raise ValueError(f"query must have a head size of at least 1; got shape {query.shape}")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(
+            f"query's {heads} heads must be a multiple of key's {kv_heads}; "
+            f"got shapes {query.shape} and {key.shape}, which are read as [..., tokens, heads, D]"
+        )
+    for name, length in (("query", queries), ("key", keys)):
+        if length > _MAX_LENGTH:
+            raise ValueError(f"{name} may have at most {_MAX_LENGTH} tokens; got {length}")
+    return Sizes(tuple(batch), queries, keys, heads, kv_heads, head_dim)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_) and not (is_integer(value) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, and not traced; got {describe(value)}")
+    return bool(value)
+
+
+def static_number(name: str, value: Any) -> float:
+    """A finite real number that is known at trace time."""
+    is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.shape == ()
+    is_real = is_scalar and jnp.isdtype(value.dtype, ("real floating", "integral"))
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a Python number; got a traced {describe(value)}")
+    if isinstance(value, bool) or not (is_real or isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} must be a real number; got {describe(value)}")
+    if not math.isfinite(float(value)):
+        raise ValueError(f"{name} must be finite; got {value}")
+    return float(value)
+
+
+def per_sequence_integers(name: str, value: Any, batch: tuple[int, ...]) -> AnyArray:
+    """One integer for the whole batch, or one for each sequence."""
+    if is_integer(value):
+        return np.asarray(min(max(int(value), -(2**63)), 2**63 - 1), np.int64)
+    if isinstance(value, list | tuple):
+        value = array_module(*jax.tree.leaves(value)).asarray(value)
+    if not isinstance(value, np.ndarray | jax.Array) or not (
+        jnp.issubdtype(value.dtype, jnp.integer) or value.size == 0
+    ):
+        raise TypeError(f"{name} must be an int or an integer array; got {describe(value)}")
+    if batch == () and value.shape == (1,):  # as jax.nn takes it for inputs with no batch axis
+        return value.reshape(())
+    if value.shape not in ((), batch):
+        raise ValueError(f"{name} must be a scalar or have shape {batch}; got {value.shape}")
+    return value if value.size else np.zeros(value.shape, np.int32)
+
+
+def window_sides(value: Any) -> tuple[int | None, int | None]:
+    """`local_window_size` as (left, right)."""
+    sides = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    if len(sides) != 2 or not all(side is None or is_integer(side) for side in sides):
+        raise TypeError(
+            "local_window_size must be an int or (left, right), each a Python int or None; "
+            f"got {describe(value)}"
+        )
+    left, right = (None if side is None else int(side) for side in sides)
+    if left is not None and right is not None and left + right < 0:
+        raise ValueError(
+            f"local_window_size {value} holds no key; use None, not -1, for an unbounded side"
+        )
+    return left, right
+
+
+def implementation_name(value: Any) -> str | None:
+    """None, "native" or "xla"."""
+    if value is not None and not (isinstance(value, str) and value in ("native", "cudnn", "xla")):
+        raise ValueError(
+            f"implementation must be None, 'native', 'cudnn' or 'xla'; got {describe(value)}"
+        )
+    return "native" if value == "cudnn" else value

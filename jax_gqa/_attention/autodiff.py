@@ -1,0 +1,67 @@
+"""Reverse mode over the native kernels."""
+
+import functools
+
+import jax
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_gqa._attention import primitives
+from jax_gqa._attention.buffers import Arrays
+from jax_gqa._attention.description import Description
+
+OutputAndLse = tuple[jax.Array, jax.Array | None]
+
+
+def public_results(results: Arrays, description: Description) -> OutputAndLse:
+    lse = results["row_max"] + results["log_sum"] if description.returns_lse else None
+    return results["output"], lse
+
+
+def _forward(arrays: Arrays, description: Description) -> tuple[OutputAndLse, Arrays]:
+    # The names let a jax.checkpoint policy keep the results and skip the second forward call.
+    results = {
+        name: checkpoint_name(array, "jax_gqa_output" if name == "output" else "jax_gqa_lse")
+        for name, array in primitives.forward(arrays, description).items()
+    }
+    return public_results(results, description), {**arrays, **results}
+
+
+def _backward(
+    description: Description, saved: Arrays, cotangents: OutputAndLse
+) -> tuple[dict[str, jax.Array | None]]:
+    output_grad, lse_grad = cotangents
+    arrays = {**saved, "output_grad": output_grad}
+    if lse_grad is not None:
+        arrays["lse_grad"] = lse_grad
+    grads = primitives.backward(arrays, description)
+    inputs = (name for name in saved if name not in primitives.forward.results)
+    return ({name: grads.get(f"{name}_grad") for name in inputs},)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _fused(arrays: Arrays, description: Description) -> OutputAndLse:
+    return public_results(primitives.forward(arrays, description), description)
+
+
+_fused.defvjp(_forward, _backward)
+
+
+def vary_alike(arrays: Arrays) -> Arrays:
+    """Inside shard_map, makes every array vary over all the mesh axes that any of them does.
+
+    The cast's transpose sums the gradient of an operand that the devices share.
+    """
+    varying = {name: jax.typeof(array).manual_axis_type.varying for name, array in arrays.items()}
+    union = frozenset().union(*varying.values())
+    return {
+        name: lax.pcast(array, tuple(sorted(union - varying[name])), to="varying")
+        if varying[name] != union
+        else array
+        for name, array in arrays.items()
+    }
+
+
+def fused_attention(arrays: Arrays, description: Description) -> OutputAndLse:
+    """(output, log-sum-exp or None). Saves the inputs, the output and two numbers for each row."""
+    return _fused(vary_alike(arrays), description)

@@ -1,0 +1,134 @@
+"""Dropout's arguments, and the mask that they select."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_gqa._attention import arguments, philox
+from jax_gqa._attention.arguments import AnyArray
+
+
+def checked_rate(dropout_rate: Any) -> float:
+    rate = arguments.static_number("dropout_rate", dropout_rate)
+    if not (0 <= rate < 1 and np.float32(rate) < 1):
+        raise ValueError(f"dropout_rate must be at least 0 and below 1 in float32; got {rate}")
+    return rate
+
+
+def keep_rule(rate: float) -> tuple[int, float]:
+    """(threshold, rescale): keep an entry whose byte is <= threshold, and multiply by rescale."""
+    kept = np.float32(1) - np.float32(rate)
+    return int(np.floor(kept * np.float32(255))), float(np.float32(1) / kept)
+
+
+def _two_words(name: str, value: Any) -> AnyArray:
+    """A 64-bit seed or offset as uint32 [2], low word first."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        if not 0 <= value < 2**64:
+            raise ValueError(f"{name} must be at least 0 and below 2**64; got {value}")
+        return np.array([value % 2**32, value >> 32], np.uint32)
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        xp = jnp if isinstance(value, jax.Array) else np
+        if value.shape == (2,) and value.dtype == np.uint32:
+            return xp.asarray(value)
+        if value.shape == () and jnp.issubdtype(value.dtype, jnp.integer):
+            bits = value.astype(f"uint{8 * value.dtype.itemsize}")
+            high = bits >> 32 if bits.dtype == np.uint64 else xp.zeros_like(bits)
+            return xp.stack([bits, high]).astype(np.uint32)
+    raise TypeError(
+        f"{name} must be an int, an integer scalar or uint32[2]; got {arguments.describe(value)}"
+    )
+
+
+def _seed_words(dropout_rng: Any, dropout_seed: Any) -> AnyArray:
+    if (dropout_rng is None) == (dropout_seed is None):
+        raise ValueError(
+            "a dropout_rate above 0 needs exactly one of dropout_rng and dropout_seed; "
+            f"got {'neither' if dropout_rng is None else 'both'}"
+        )
+    if dropout_rng is None:
+        return _two_words("dropout_seed", dropout_seed)
+    try:
+        return jax.random.bits(dropout_rng, (2,), np.uint32)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            "dropout_rng must be one JAX key, such as jax.random.key(0); "
+            f"got {arguments.describe(dropout_rng)}"
+        ) from error
+
+
+def make_stream(
+    heads: tuple[int, ...],
+    *,
+    dropout_rng: Any,
+    dropout_seed: Any,
+    dropout_offset: Any,
+    broadcast_dropout: Any,
+) -> AnyArray:
+    """uint32 [*heads, 6]: each head's seed, first counter, and row and column origins in tiles.
+
+    `heads` is the batch axes and then the head axes. The table is sharded with the queries, which
+    is what makes a head's mask independent of the device that computes it.
+    """
+    seed = _seed_words(dropout_rng, dropout_seed)
+    offset = _two_words("dropout_offset", dropout_offset)
+    xp = arguments.array_module(seed, offset)
+    if arguments.flag("broadcast_dropout", broadcast_dropout):
+        index = xp.zeros(heads, np.uint32)
+    else:
+        index = xp.arange(math.prod(heads), dtype=np.uint32).reshape(heads)
+    low = offset[0] + (index << 6)
+    high = offset[1] + (index >> 26) + (low < offset[0]).astype(np.uint32)
+    origin = np.uint32(0)
+    return xp.stack(xp.broadcast_arrays(seed[0], seed[1], low, high, origin, origin), axis=-1)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _draw_mask(stream: AnyArray, queries: int, keys: int, threshold: int) -> jax.Array:
+    return philox.random_bytes(jnp.asarray(stream), 0, queries, keys) <= np.uint8(threshold)
+
+
+def dropout_mask(
+    shape: Sequence[int],
+    dropout_rate: float,
+    *,
+    dropout_rng: ArrayLike | None = None,
+    dropout_seed: ArrayLike | None = None,
+    dropout_offset: ArrayLike = 0,
+    broadcast_dropout: bool = False,
+) -> jax.Array:
+    """The mask that `attention` applies when given the same dropout arguments.
+
+    `attention` never builds this array; it is for tests and reference implementations.
+
+    Args:
+        shape: (B, N, T, S), with as many batch axes as the attention call has.
+
+    Returns:
+        A bool array of that shape, True where the weight is kept.
+
+    Example:
+        >>> dropout_mask((2, 8, 128, 128), 0.1, dropout_seed=7).shape
+        (2, 8, 128, 128)
+    """
+    if not isinstance(shape, tuple | list) or not all(map(arguments.is_integer, shape)):
+        raise TypeError(f"shape must be a tuple of ints; got {arguments.describe(shape)}")
+    if len(shape) < 3 or min(shape) < 0:
+        raise ValueError(f"shape must be (..., N, T, S) with no negative size; got {shape}")
+    rate = checked_rate(dropout_rate)
+    if rate == 0:
+        return jnp.ones(shape, bool)
+    stream = make_stream(
+        tuple(shape[:-2]),
+        dropout_rng=dropout_rng,
+        dropout_seed=dropout_seed,
+        dropout_offset=dropout_offset,
+        broadcast_dropout=broadcast_dropout,
+    )
+    return _draw_mask(stream, int(shape[-2]), int(shape[-1]), keep_rule(rate)[0])

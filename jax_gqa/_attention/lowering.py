@@ -1,0 +1,107 @@
+"""Turns a primitive into the FFI call for its platform, or says why there is none."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+
+from jax_gqa._attention import buffers, dropout
+from jax_gqa._attention.description import Description
+from jax_gqa._runtime import custom_call, native
+from jax_gqa._runtime.custom_call import Buffer
+from jax_gqa._runtime.errors import FallbackWarning, KernelError, NoKernelError
+
+PLATFORMS = ("cpu", "cuda")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    direction: str  # "forward" or "backward"
+    operands: Mapping[str, ShapedArray]
+    results: Mapping[str, ShapedArray]
+    description: Description
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What one platform's handler needs beyond the call itself."""
+
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    workspaces: Mapping[str, int] = dataclasses.field(default_factory=dict)  # floats per KV head
+    token_major: bool = False  # keep the caller's [B, T, N, D] order in memory
+
+
+def _plan(platform: str | None, call: Call) -> Plan:
+    native.extension()
+    if platform == "cpu":
+        return Plan()
+    raise NoKernelError("there are no kernels for this platform")
+
+
+def _token_major_layout(name: str, rank: int) -> list[int] | None:
+    """Minor to major: channels, heads, tokens, batch. None for arrays that have no channels."""
+    axes = buffers.AXES[name]
+    if axes[-1] not in ("D", "Dv"):
+        return None
+    kv_head, token, channel = rank - len(axes) - 1, rank - 2, rank - 1
+    return [channel, *reversed(range(kv_head, token)), token, *reversed(range(kv_head))]
+
+
+def _emit(
+    context: mlir.LoweringRuleContext, call: Call, plan: Plan, values: Sequence[Any]
+) -> Sequence[Any]:
+    def described(avals: Mapping[str, ShapedArray]) -> list[Buffer]:
+        return [
+            Buffer(
+                name,
+                aval,
+                buffers.AXES[name],
+                _token_major_layout(name, aval.ndim) if plan.token_major else None,
+            )
+            for name, aval in avals.items()
+        ]
+
+    operands, results = described(call.operands), described(call.results)
+    leading = call.operands["key"].shape[:-2]
+    workspaces = [
+        Buffer(name, ShapedArray((*leading, floats), np.float32), (name,))
+        for name, floats in plan.workspaces.items()
+    ]
+    threshold, rescale = dropout.keep_rule(call.description.dropout_rate)
+    attributes = {
+        "scale": np.float64(call.description.scale),
+        "dropout_threshold": np.uint32(threshold),
+        "dropout_rescale": np.float32(rescale),
+        "token_major": ",".join(buffer.name for buffer in operands + results if buffer.layout),
+        **plan.attributes,
+    }
+    handler = f"attention_{call.direction}"
+    emitted = custom_call.emit(context, handler, values, operands, results + workspaces, attributes)
+    return list(emitted)[: len(results)]
+
+
+def lower_to_kernel(
+    context: mlir.LoweringRuleContext, platform: str | None, call: Call, values: Sequence[Any]
+) -> Sequence[Any] | None:
+    """The results of the FFI call, or None, after a warning, if plain JAX must serve instead."""
+    try:
+        plan = _plan(platform, call)
+    except NoKernelError as reason:
+        if call.description.native_only:
+            raise KernelError(
+                f"jax_gqa.attention has no native kernel for this call: {reason}. "
+                "Pass implementation=None or 'xla' to run it as plain JAX"
+            ) from None
+        if call.direction == "forward":  # a backward pass always follows one
+            warnings.warn(
+                f"jax_gqa.attention is running as plain JAX, which is slower: {reason}. "
+                "Pass implementation='xla' to choose that without this warning",
+                FallbackWarning,
+                stacklevel=1,
+            )
+        return None
+    return _emit(context, call, plan, values)

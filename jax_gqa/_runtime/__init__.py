@@ -1,0 +1,1 @@
+"""What every operation shares: the extension, devices, the compiler and its cache."""

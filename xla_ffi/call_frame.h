@@ -1,0 +1,73 @@
+// The buffers and attributes of one FFI call, by name.
+//
+// A call lists its buffers' names in the attribute `buffers`, operands first, so optional ones
+// can be left out without shifting the rest.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "failure.h"
+
+namespace jax_gqa {
+
+// The position of `name` in a comma-separated list.
+inline std::optional<size_t> position_in(std::string_view list, std::string_view name) {
+  for (size_t position = 0; !list.empty(); ++position) {
+    const size_t comma = list.find(',');
+    if (list.substr(0, comma) == name) return position;
+    list.remove_prefix(comma == list.npos ? list.size() : comma + 1);
+  }
+  return std::nullopt;
+}
+
+class CallFrame {
+ public:
+  CallFrame(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+      : operands_(operands),
+        results_(results),
+        attributes_(attributes),
+        names_(attribute<std::string_view>("buffers")) {}
+
+  template <class T>
+  T attribute(std::string_view name) const {
+    auto value = attributes_.get<T>(name);
+    if (!value.has_value()) {
+      throw std::invalid_argument("attribute " + std::string(name) + ": " +
+                                  value.error().message());
+    }
+    return *value;
+  }
+
+  bool has(std::string_view name) const { return position_in(names_, name).has_value(); }
+
+  ffi::AnyBuffer operand(std::string_view name) const {
+    auto buffer = operands_.get<ffi::AnyBuffer>(position(name, 0, operands_.size()));
+    if (!buffer.has_value()) throw std::invalid_argument(buffer.error().message());
+    return *buffer;
+  }
+
+  ffi::AnyBuffer result(std::string_view name) const {
+    auto buffer = results_.get<ffi::AnyBuffer>(position(name, operands_.size(), results_.size()));
+    if (!buffer.has_value()) throw std::invalid_argument(buffer.error().message());
+    return **buffer;
+  }
+
+ private:
+  // The position of `name` among the `count` buffers that start at `first`.
+  size_t position(std::string_view name, size_t first, size_t count) const {
+    const auto found = position_in(names_, name);
+    if (!found || *found < first || *found >= first + count) {
+      throw std::invalid_argument("the call lacks the buffer " + std::string(name));
+    }
+    return *found - first;
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+  std::string_view names_;
+};
+
+}  // namespace jax_gqa
