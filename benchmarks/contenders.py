@@ -1,0 +1,150 @@
+"""Our attention and its peers behind one signature."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_gqa
+from benchmarks import reference
+from benchmarks.cases import DROPOUT_SEED, FORWARD, Case, Inputs
+
+# (query, key, value, lengths) -> output
+Attention = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+
+OURS = "ours"
+
+# CUPTI then sees ordinary launches from every contender, not CUDA graphs from some.
+_NO_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
+
+
+class UnsupportedError(Exception):
+    """The peer is missing, or does not offer this case."""
+
+
+def _shared_options(case: Case, lengths: jax.Array) -> dict[str, object]:
+    """The case as keywords of `jax.nn.dot_product_attention`."""
+    return {
+        "is_causal": case.is_causal,
+        "local_window_size": case.window,
+        "query_seq_lengths": lengths if case.lengths else None,
+        "key_value_seq_lengths": lengths if case.lengths else None,
+    }
+
+
+def ours(case: Case, implementation: str = "native") -> Attention:
+    return lambda query, key, value, lengths: jax_gqa.attention(
+        query,
+        key,
+        value,
+        dropout_rate=case.dropout_rate,
+        dropout_seed=DROPOUT_SEED,
+        implementation=implementation,
+        **_shared_options(case, lengths),
+    )
+
+
+def cudnn(case: Case) -> Attention:
+    if not case.dropout_rate:
+        return lambda query, key, value, lengths: jax.nn.dot_product_attention(
+            query, key, value, implementation="cudnn", **_shared_options(case, lengths)
+        )
+    if case.window or case.lengths:
+        raise UnsupportedError("dropout is wired up for plain and causal cases only")
+    from jax._src.cudnn import fused_attention_stablehlo as fused  # jax.nn has no dropout
+
+    return lambda query, key, value, _: fused.dot_product_attention(
+        query,
+        key,
+        value,
+        scale=1 / math.sqrt(case.head_dim),
+        mask_type=fused.MaskType.CAUSAL if case.is_causal else fused.MaskType.NO_MASK,
+        seed=DROPOUT_SEED,
+        dropout_rate=case.dropout_rate,
+    )
+
+
+def flash_attention_3(case: Case) -> Attention:
+    """From the flash-attn3-jax wheel.
+
+    It takes sequences of unequal length only packed end to end, so its time for a padded case
+    includes packing and unpacking, with the advantage of lengths known at compile time.
+    """
+    if case.head_dim != 128 or case.dropout_rate:
+        raise UnsupportedError("its wheel has D = 128 only, and no dropout")
+    try:
+        import flash_attn3_jax
+    except ImportError as error:
+        raise UnsupportedError(f"flash-attn3-jax did not load: {error}") from error
+    options = {"is_causal": case.is_causal, "window_size": case.window or (-1, -1)}
+    if not case.lengths:
+        return lambda query, key, value, _: flash_attn3_jax.flash_mha(query, key, value, **options)
+
+    starts = np.array([0, *itertools.accumulate(case.lengths)], np.int32)
+    longest = max(case.lengths)
+
+    def pack(array: jax.Array) -> jax.Array:
+        return jnp.concatenate([array[b, :length] for b, length in enumerate(case.valid_lengths)])
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, _: jax.Array) -> jax.Array:
+        packed = flash_attn3_jax.flash_mha_varlen(
+            *map(pack, (query, key, value)),
+            jnp.asarray(starts),
+            max_seqlen_q=longest,
+            max_seqlen_k=longest,
+            **options,
+        )
+        padded = [
+            jnp.pad(rows, ((0, case.tokens - len(rows)), (0, 0), (0, 0)))
+            for rows in jnp.split(packed, starts[1:-1])
+        ]
+        return jnp.stack(padded)
+
+    return attend
+
+
+def xla(case: Case) -> Attention:
+    """Plain `jax.numpy`, which stores the scores."""
+    needed = 4 * 4 * case.batch * case.heads * case.tokens**2  # about four float32 copies
+    if needed > (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**33):
+        raise UnsupportedError(f"it needs about {needed / 2**30:.0f} GiB")
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> jax.Array:
+        grouped = query.reshape(*key.shape[:3], -1, case.head_dim)
+        scores = jnp.einsum("btkgd,bskd->bkgts", grouped, key, preferred_element_type=jnp.float32)
+        seen = jax.vmap(lambda n: reference.visible(case, jnp.arange(case.tokens), n))(lengths)
+        weights = jax.nn.softmax(scores / math.sqrt(case.head_dim), where=seen[:, None, None])
+        if case.dropout_rate:
+            keep = 1 - case.dropout_rate
+            weights *= jax.random.bernoulli(jax.random.key(DROPOUT_SEED), keep, scores.shape) / keep
+        output = jnp.einsum("bkgts,bskd->btkgd", weights.astype(value.dtype), value)
+        return output.reshape(query.shape)
+
+    return attend
+
+
+PEERS: dict[str, Callable[[Case], Attention]] = {
+    "cudnn": cudnn,
+    "fa3": flash_attention_3,
+    "xla": xla,
+}
+
+
+def as_pass(attention: Attention, which_pass: str) -> Callable[[Inputs], tuple[jax.Array, ...]]:
+    """A function from Inputs to (output,) or (output, dq, dk, dv)."""
+
+    def run(inputs: Inputs) -> tuple[jax.Array, ...]:
+        if which_pass == FORWARD:
+            return (attention(*inputs[:3], inputs.lengths),)
+        output, pullback = jax.vjp(lambda *qkv: attention(*qkv, inputs.lengths), *inputs[:3])
+        return output, *pullback(inputs.output_grad)
+
+    return run
+
+
+def compile_pass(attention: Attention, case: Case, which_pass: str) -> jax.stages.Compiled:
+    lowered = jax.jit(as_pass(attention, which_pass)).lower(case.input_shapes())
+    return lowered.compile(compiler_options=_NO_COMMAND_BUFFERS)
