@@ -1,6 +1,5 @@
 """Turns a primitive into the FFI call for its platform, or says why there is none."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,38 +7,36 @@ from typing import Any
 import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
-from jax_gqa._attention import buffers, dropout
-from jax_gqa._attention.description import Description
-from jax_gqa._runtime import custom_call, native
+from jax_gqa._attention import buffers, dropout, hopper
+from jax_gqa._attention.plan import Call, Plan
+from jax_gqa._runtime import custom_call, devices, native
 from jax_gqa._runtime.custom_call import Buffer
 from jax_gqa._runtime.errors import FallbackWarning, KernelError, NoKernelError
 
 PLATFORMS = ("cpu", "cuda")
+_NO_PLATFORM = "there are no kernels for this platform"
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    direction: str  # "forward" or "backward"
-    operands: Mapping[str, ShapedArray]
-    results: Mapping[str, ShapedArray]
-    description: Description
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What one platform's handler needs beyond the call itself."""
-
-    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    workspaces: Mapping[str, int] = dataclasses.field(default_factory=dict)  # floats per KV head
-    token_major: bool = False  # keep the caller's [B, T, N, D] order in memory
+def kernel_name(platform: str, dtype: DTypeLike, head_dim: int) -> str:
+    """The kernel that such a call would run. Raises NoKernelError with the reason if none."""
+    extension = native.extension()
+    if platform == "cpu":
+        return f"CPU ({extension.cpu_instruction_set()})"
+    if platform == "cuda":
+        hopper.require_support(dtype, head_dim, head_dim)
+        return f"Hopper ({devices.HOPPER})"
+    raise NoKernelError(_NO_PLATFORM)
 
 
 def _plan(platform: str | None, call: Call) -> Plan:
     native.extension()
     if platform == "cpu":
         return Plan()
-    raise NoKernelError("there are no kernels for this platform")
+    if platform == "cuda":
+        return hopper.plan(call)
+    raise NoKernelError(_NO_PLATFORM)
 
 
 def _token_major_layout(name: str, rank: int) -> list[int] | None:

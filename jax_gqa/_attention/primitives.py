@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 from jax_gqa._attention import buffers, lowering, plain
 from jax_gqa._attention.buffers import Arrays
 from jax_gqa._attention.description import Description
+from jax_gqa._attention.plan import Call
 
 Avals = Mapping[str, ShapedArray]
 
@@ -119,7 +120,7 @@ class Pass:
         names: Sequence[str],
         static: Description,
     ) -> Sequence[Any]:
-        call = lowering.Call(
+        call = Call(
             self._name,
             dict(zip(names, cast(Sequence[ShapedArray], context.avals_in), strict=True)),
             dict(zip(self.results, context.avals_out, strict=True)),

@@ -1,0 +1,81 @@
+"""NVIDIA's run-time compiler. It needs no GPU."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from jax_gqa._runtime.errors import KernelError, NoKernelError
+
+_CURE = "Install it with pip install 'jax-gqa[cuda13]' (or [cuda12], to match JAX's plugin)"
+_OLDEST = (12, 4)
+
+
+def _version_of(library: ctypes.CDLL) -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        path = Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "libnvrtc.so")
+        library = ctypes.CDLL(str(path))
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise NoKernelError(f"NVRTC, the CUDA compiler, did not load ({cause}). {_CURE}") from error
+    major, minor = _version_of(library)
+    if (major, minor) < _OLDEST:
+        raise NoKernelError(
+            f"NVRTC {major}.{minor} at {path} is older than {_OLDEST[0]}.{_OLDEST[1]}. {_CURE}"
+        )
+    # NVRTC opens this by bare name, which fails when it lies in a wheel's folder.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(str(path.with_name(f"libnvrtc-builtins.so.{major}.{minor}")))
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def version() -> str:
+    return "{}.{}".format(*_version_of(_library()))
+
+
+def _call(function: str, *arguments: object) -> None:
+    status = getattr(_library(), function)(*arguments)
+    if status != 0:
+        raise KernelError(f"{function}: {_library().nvrtcGetErrorString(status).decode()}")
+
+
+def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(f"nvrtcGet{what}", program, buffer)
+    return buffer.raw
+
+
+def _log(program: ctypes.c_void_p) -> str:
+    return _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+
+
+def compile_source(name: str, source: str, options: Sequence[str]) -> tuple[bytes, str]:
+    """(machine code, the compiler's log). A failure raises KernelError with the log."""
+    program = ctypes.c_void_p()
+    _call(
+        "nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"variant.cu", 0, None, None
+    )
+    try:
+        flags = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        try:
+            _call("nvrtcCompileProgram", program, len(options), flags)
+        except KernelError as error:
+            raise KernelError(
+                f"NVRTC {version()} could not compile {name} ({error}):\n{_log(program)}"
+            ) from None
+        return _fetch(program, "CUBIN"), _log(program)
+    finally:
+        _library().nvrtcDestroyProgram(ctypes.byref(program))
