@@ -1,9 +1,40 @@
 #include "handlers.h"
 
+#include "cpu/instruction_set.h"
+
 namespace jax_gqa {
+namespace {
 
-std::vector<Handler> cpu_handlers() { return {}; }
+ffi::Error attention_forward(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                             ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return guarded([&] {
+    const CallFrame frame(operands, results, attributes);
+    cpu::chosen_kernels().forward(decode_forward(frame), cpu::Workers(pool));
+  });
+}
 
-const char* cpu_instruction_set() { return "none"; }
+ffi::Error attention_backward(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                              ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return guarded([&] {
+    const CallFrame frame(operands, results, attributes);
+    cpu::chosen_kernels().backward(decode_backward(frame), cpu::Workers(pool));
+  });
+}
+
+auto binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
+}
+
+XLA_FFI_DEFINE_HANDLER(kAttentionForward, attention_forward, binding());
+XLA_FFI_DEFINE_HANDLER(kAttentionBackward, attention_backward, binding());
+
+}  // namespace
+
+std::vector<Handler> cpu_handlers() {
+  return {{"attention_forward", nullptr, kAttentionForward},
+          {"attention_backward", nullptr, kAttentionBackward}};
+}
+
+const char* cpu_instruction_set() { return cpu::chosen_instruction_set(); }
 
 }  // namespace jax_gqa

@@ -1,0 +1,22 @@
+// The kernels are compiled once for each instruction set; one set is chosen at first use.
+#pragma once
+
+#include "attention_call.h"
+#include "cpu/workers.h"
+
+namespace jax_gqa::cpu {
+
+struct Kernels {
+  void (*forward)(const AttentionCall&, const Workers&);
+  void (*backward)(const AttentionGradCall&, const Workers&);
+};
+
+extern const Kernels kAvx512Kernels, kAvx2Kernels;  // defined on x86-64 only
+extern const Kernels kGenericKernels;
+
+// The widest set that the processor has and JAX_GQA_CPU_ISA allows.
+// Both throw std::invalid_argument if that variable names no set.
+const char* chosen_instruction_set();
+const Kernels& chosen_kernels();
+
+}  // namespace jax_gqa::cpu

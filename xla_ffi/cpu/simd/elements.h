@@ -1,0 +1,59 @@
+// The 16-bit float types. The conversions have no branches, so loops over them are vectorised, and
+// no subnormal float32 operands, which XLA's threads treat as zero.
+#pragma once
+
+#include "vector.h"
+
+namespace jax_gqa::cpu {
+namespace {
+
+constexpr u32 kFloatSign = 0x80000000u;
+constexpr u32 kFloatInfinity = 0x7F800000u;
+
+JAX_GQA_INLINE u32 choose(bool condition, u32 if_true, u32 if_false) {
+  const u32 mask = -u32(condition);
+  return (if_true & mask) | (if_false & ~mask);
+}
+
+// Drops the low `count` bits, rounding to nearest and ties to even.
+JAX_GQA_INLINE u32 round_off(u32 bits, int count) {
+  return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
+
+struct BFloat16 {
+  static JAX_GQA_INLINE float widen(u16 bits) { return same_bits<float>(u32(bits) << 16); }
+
+  static JAX_GQA_INLINE u16 narrow(float value) {
+    const u32 bits = same_bits<u32>(value);
+    return u16(choose((bits & ~kFloatSign) > kFloatInfinity, 0x7FC0, round_off(bits, 16)));
+  }
+};
+
+struct Float16 {
+  static constexpr int kDroppedBits = 13;
+  static constexpr u32 kBiasDifference = (127 - 15) << 23;
+  static constexpr u32 kInfinityBits = 0x7C00, kNanBits = 0x7E00, kSmallestNormalBits = 0x0400;
+
+  static JAX_GQA_INLINE float widen(u16 bits) {
+    const u32 magnitude = bits & 0x7FFFu;
+    const u32 normal = (magnitude << kDroppedBits) + kBiasDifference;
+    const u32 subnormal = same_bits<u32>(float(int(magnitude)) * 0x1p-24f);
+    const u32 wide = choose(magnitude < kSmallestNormalBits, subnormal, normal) |
+                     choose(magnitude >= kInfinityBits, kFloatInfinity, 0);
+    return same_bits<float>(wide | (u32(bits) << 16 & kFloatSign));
+  }
+
+  static JAX_GQA_INLINE u16 narrow(float value) {
+    const u32 sign = same_bits<u32>(value) & kFloatSign;
+    const u32 magnitude = same_bits<u32>(value) ^ sign;
+    const u32 normal = round_off(magnitude - kBiasDifference, kDroppedBits);
+    // Floats just above 0.5 are 2^-24 apart, as the subnormals are, so this sum does the rounding.
+    const u32 subnormal = same_bits<u32>(same_bits<float>(magnitude) + 0.5f) - same_bits<u32>(0.5f);
+    const u32 finite = choose(magnitude < same_bits<u32>(0x1p-14f), subnormal, normal);
+    const u32 bits = choose(finite < kInfinityBits, finite, kInfinityBits);
+    return u16(choose(magnitude > kFloatInfinity, kNanBits, bits) | sign >> 16);
+  }
+};
+
+}  // namespace
+}  // namespace jax_gqa::cpu

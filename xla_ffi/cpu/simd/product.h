@@ -1,0 +1,102 @@
+// The one matrix product behind all seven of attention's.
+#pragma once
+
+#include "vector.h"
+
+namespace jax_gqa::cpu {
+namespace {
+
+// The left factor is read one element at a time, so it can be transposed for nothing.
+template <class Real>
+struct LeftFactor {
+  const Real* data;
+  i64 row_stride;
+  i64 depth_stride;
+};
+
+template <class Real>
+LeftFactor<Real> as_is(const Matrix<Real>& matrix) {
+  return {matrix[0], matrix.stride(), 1};
+}
+
+template <class Real>
+LeftFactor<Real> transposed(const Matrix<Real>& matrix) {
+  return {matrix[0], 1, matrix.stride()};
+}
+
+// [rows, depth] x [depth, columns]. Columns are rounded up to whole vectors.
+struct ProductShape {
+  int rows;
+  int columns;
+  int depth;
+};
+
+template <class Real>
+struct Product {
+  // The sums, one row of the right factor and one element of the left just fit the registers.
+  static constexpr int kPatchRows = 6;
+  static constexpr int kPatchVectors = kVectorRegisters / 8;
+
+  template <int kRows, int kVectors>
+  void patch(int first_row, int first_column) const {
+    Vector<Real> sums[kRows][kVectors] = {};
+    const Real* left_column = left.data + first_row * left.row_stride;
+    const Real* right_row = right[0] + first_column;
+    for (int step = 0; step < shape.depth; ++step) {
+      JAX_GQA_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Real factor = left_column[row * left.row_stride];
+        JAX_GQA_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+          sums[row][vector] += factor * load(right_row + vector * kLanes<Real>);
+        }
+      }
+      left_column += left.depth_stride;
+      right_row += right.stride();
+    }
+    JAX_GQA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      JAX_GQA_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const int column = first_column + vector * kLanes<Real>;
+        Real* target = result[first_row + row] + column;
+        if (carried) sums[row][vector] += load(target) * load(carried + column);
+        store(target, sums[row][vector]);
+      }
+    }
+  }
+
+  // Patches of kRows rows, then lower ones for what is left.
+  template <int kRows, int kVectors>
+  void rows_from(int row, int column) const {
+    for (; row + kRows <= shape.rows; row += kRows) patch<kRows, kVectors>(row, column);
+    if constexpr (kRows > 1) rows_from<larger(kRows - 2, 1), kVectors>(row, column);
+  }
+
+  template <int kVectors = kPatchVectors>
+  void columns_from(int column) const {
+    constexpr int kWidth = kVectors * kLanes<Real>;
+    for (; column + kWidth <= whole_vectors<Real>(shape.columns); column += kWidth) {
+      rows_from<kPatchRows, kVectors>(0, column);
+    }
+    if constexpr (kVectors > 1) columns_from<kVectors / 2>(column);
+  }
+
+  Matrix<Real>& result;
+  LeftFactor<Real> left;
+  const Matrix<Real>& right;
+  ProductShape shape;
+  const Real* carried;
+};
+
+// result = left x right, plus, if `carried` is given, the old result with column c times
+// carried[c].
+template <class Real>
+__attribute__((noinline)) void multiply(Matrix<Real>& result, LeftFactor<Real> left,
+                                        const Matrix<Real>& right, ProductShape shape,
+                                        const Real* carried = nullptr) {
+  Product<Real>{result, left, right, shape, carried}.columns_from(0);
+}
+
+}  // namespace
+}  // namespace jax_gqa::cpu

@@ -1,0 +1,32 @@
+// Included first by each kernels_*.cc.
+//
+// The linker keeps one copy of an inline function or template, from any file. Were that copy built
+// with -mavx2, older processors would crash in it. So no file has such flags: everything shared is
+// included here, at the baseline, and only simd/*.h, whose names are private to their file, is
+// compiled between the two macros. Those headers must include nothing but each other.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <type_traits>
+#include <vector>
+
+#include "cpu/blocks.h"
+#include "cpu/instruction_set.h"
+#include "cpu/matrix.h"
+#include "cpu/relay.h"
+
+#define JAX_GQA_PRAGMA(text) _Pragma(#text)
+
+#if defined(__clang__)
+#define JAX_GQA_BEGIN_TARGET(features) \
+  JAX_GQA_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define JAX_GQA_END_TARGET JAX_GQA_PRAGMA(clang attribute pop)
+#else
+#define JAX_GQA_BEGIN_TARGET(features) \
+  JAX_GQA_PRAGMA(GCC push_options) JAX_GQA_PRAGMA(GCC target(features))
+#define JAX_GQA_END_TARGET JAX_GQA_PRAGMA(GCC pop_options)
+#endif
