@@ -1,0 +1,98 @@
+# make demo            train a small transformer on the kernels
+# make test            the test suite, with the GPU tests where there is a GPU
+# make test-large      the tests at full size (needs a GPU)
+# make memcheck        the GPU kernels under compute-sanitizer (needs a GPU and the CUDA toolkit)
+# make test-packaging  install from a wheel, an sdist and a git URL (needs a package index)
+# make lint            ruff, mypy and clang-format; `make format` mends what it can
+#
+# Each installs what it needs into $(VENV) first, and builds again when a native source changes.
+# ARGS="..." goes to the demo or to pytest, and PIP_ARGS="..." to the package's `pip install`.
+#
+# `make test PYTHON=python3` uses that interpreter and no network instead. It must already hold JAX,
+# scikit-build-core, nanobind and the target's tools; jax_gqa is installed into it, editable.
+
+VENV ?= .venv
+BASE_PYTHON ?= python3
+
+# The extra that suits the NVIDIA driver, if there is one.
+CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk -F. 'NR == 1 && $$1 + 0 >= 525 { print ($$1 + 0 >= 580 ? "cuda13" : "cuda12") }')
+
+export PYTHONUNBUFFERED = 1
+# Test processes share the GPU.
+export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
+
+.DEFAULT_GOAL := help
+.PHONY: help install test-tools lint-tools demo test test-large memcheck test-packaging lint format
+
+ifeq ($(origin PYTHON),command line)
+
+install:
+	"$(PYTHON)" -m pip install -q --no-index --no-deps --no-build-isolation -e . $(PIP_ARGS)
+
+test-tools lint-tools:
+
+else
+
+PYTHON := $(VENV)/bin/python
+INSTALLED := $(VENV)/installed-$(or $(CUDA_EXTRA),cpu)
+
+install: $(INSTALLED)
+test-tools: $(VENV)/extra-test
+lint-tools: $(VENV)/extra-lint
+
+$(VENV)/bin/pip:
+	"$(BASE_PYTHON)" -m venv $(VENV)
+
+# The folders are listed too, so that removing a file counts as a change.
+$(INSTALLED): pyproject.toml CMakeLists.txt $(shell find xla_ffi) | $(VENV)/bin/pip
+	@echo "Installing JAX and building jax_gqa, which takes a minute or two"
+	"$(PYTHON)" -m pip install -q -e ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])" $(PIP_ARGS)
+	@touch $@
+
+# Asking pip for ".[test]" would build the extension again.
+$(VENV)/extra-%: pyproject.toml | $(INSTALLED)
+	@"$(PYTHON)" -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+		print(*project["optional-dependencies"]["$*"], sep="\n")' < $< > $@.txt
+	"$(PYTHON)" -m pip install -q -r $@.txt
+	@touch $@
+
+endif
+
+PYTEST = "$(PYTHON)" -m pytest
+CLANG_FORMAT = "$(PYTHON)" -c 'import clang_format; clang_format.clang_format()'
+NATIVE_SOURCES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h' \
+	-o -name '*.cu' -o -name '*.cuh')
+
+help:
+	@sed -n '/^#/!q; s/^# \{0,1\}//p' Makefile
+
+demo: install
+	"$(PYTHON)" -m examples.demo $(ARGS)
+
+test: install test-tools
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-large: install test-tools
+	JAX_GQA_REQUIRE_GPU=1 $(PYTEST) -m large $(ARGS)
+
+# XLA's pooling allocator would hide an overrun from the sanitizer. Failed API calls are no error,
+# because XLA probes the driver with some.
+memcheck: install test-tools
+	JAX_GQA_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_ALLOCATOR=platform \
+		compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
+		$(PYTEST) -m memcheck $(ARGS)
+
+test-packaging: install test-tools
+	$(PYTEST) -m packaging tests/test_packaging.py $(ARGS)
+
+lint: lint-tools
+	"$(PYTHON)" -m ruff check .
+	"$(PYTHON)" -m ruff format --check .
+	"$(PYTHON)" -m mypy
+	@echo clang-format --dry-run && $(CLANG_FORMAT) --dry-run -Werror $(NATIVE_SOURCES)
+
+format: lint-tools
+	"$(PYTHON)" -m ruff format .
+	@echo clang-format -i && $(CLANG_FORMAT) -i $(NATIVE_SOURCES)
+	"$(PYTHON)" -m ruff check --fix .
