@@ -1,0 +1,53 @@
+"""Markers, devices and the fixtures that run a test on every back end."""
+
+import os
+
+# Before JAX and NumPy load: several test processes share one GPU and the cores.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import backends  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+MARKERS = {
+    "gpu": "needs an NVIDIA GPU; without one it is skipped, or fails if JAX_GQA_REQUIRE_GPU=1",
+    "memcheck": "small GPU cases that cover every kernel variant, for compute-sanitizer",
+    "large": "needs tens of GiB of GPU memory; runs only when -m names it",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "large" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("large")])
+        items[:] = [item for item in items if not item.get_closest_marker("large")]
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    """Tests marked `gpu` run on the GPU, and all others on the CPU."""
+    try:
+        device = jax.devices("cuda" if request.node.get_closest_marker("gpu") else "cpu")[0]
+    except RuntimeError as error:
+        if os.environ.get("JAX_GQA_REQUIRE_GPU") == "1":
+            pytest.fail(f"JAX_GQA_REQUIRE_GPU=1, but JAX finds no GPU: {error}", pytrace=False)
+        pytest.skip("no NVIDIA GPU")
+    with jax.default_device(device):
+        yield device
+
+
+@pytest.fixture(params=backends.params(backends.EVERY))
+def backend(request):
+    """Each back end in turn. `backends.only(...)` on a test replaces the list."""
+    with jax.enable_x64(request.param.dtype == "float64"):
+        yield request.param

@@ -1,0 +1,1 @@
+"""What the tests share: back ends, problems, the reference and the accuracy bound."""

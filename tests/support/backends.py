@@ -1,0 +1,61 @@
+"""The implementations under test, each with a type and a head size that it serves."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_gqa
+
+_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    kind: str  # "plain", "cpu" or "gpu"
+    dtype: np.dtype
+    head_dim: int = 64
+    optimised: bool = True
+
+    def __str__(self):
+        return f"{self.kind}-{self.dtype}-d{self.head_dim}" + ("" if self.optimised else "-O0")
+
+    def jit(self, function, **options):
+        return jax.jit(function, compiler_options=None if self.optimised else _QUICK, **options)
+
+    def attention(self, *arrays, **options):
+        """A kernel back end raises where it would otherwise fall back to plain JAX."""
+        implementation = "xla" if self.kind == "plain" else "native"
+        return jax_gqa.attention(*arrays, implementation=implementation, **options)
+
+
+BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = map(
+    np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+)
+
+# Optimising the plain-JAX path takes XLA seconds for each case, so most tests do without.
+PLAIN = Backend("plain", FLOAT32, optimised=False)
+CPU = Backend("cpu", FLOAT32)
+CPU_FLOAT64 = Backend("cpu", FLOAT64, 24)
+GPU = Backend("gpu", BFLOAT16, 128)
+
+ALL_CPU = (Backend("cpu", BFLOAT16), Backend("cpu", FLOAT16, 128), CPU, CPU_FLOAT64)
+ALL_GPU = tuple(Backend("gpu", dtype, size) for dtype in (BFLOAT16, FLOAT16) for size in (64, 128))
+OPTIMISED_PLAIN = tuple(Backend("plain", dtype) for dtype in (BFLOAT16, FLOAT16, FLOAT32, FLOAT64))
+
+EVERY = (PLAIN, *ALL_CPU, *ALL_GPU)
+ONE_OF_EACH = (PLAIN, CPU, GPU)
+
+
+def params(chosen):
+    return [
+        pytest.param(each, id=str(each), marks=[pytest.mark.gpu] if each.kind == "gpu" else [])
+        for each in chosen
+    ]
+
+
+def only(*chosen):
+    """Decorates a test to run it on these back ends."""
+    return pytest.mark.parametrize("backend", params(chosen), indirect=True)

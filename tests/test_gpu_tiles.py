@@ -1,0 +1,64 @@
+"""What only a GPU kernel can get wrong: many tiles for each block, and reads past an edge."""
+
+import numpy as np
+import pytest
+from support import backends
+from support.accuracy import check
+from support.problems import cases, make, with_and_without_dropout
+
+pytestmark = [backends.only(*backends.ALL_GPU), with_and_without_dropout]
+
+
+def test_many_tiles_some_of_them_empty(backend, dropout):
+    """864 tiles of 128 queries and 432 of 128 keys, for about 132 multiprocessors.
+
+    A persistent block meets full, ragged, padded and wholly hidden tiles in every order.
+    """
+    generator = np.random.default_rng(0)
+    batch, capacity = 72, 270
+
+    def draw(*choices):
+        return generator.choice(choices, batch).tolist()
+
+    problem = make(
+        backend,
+        B=batch,
+        T=capacity,
+        N=4,
+        K=2,
+        is_causal=True,
+        local_window_size=(140, None),
+        query_offset=draw(-300, -130, 0, 0, 0, 37, 200),
+        query_seq_lengths=draw(0, 1, 64, 129, 256, 270, 270),
+        key_value_seq_lengths=draw(0, 1, 65, 128, 257, 270, 270),
+        return_residual=True,
+        **dropout,
+    )
+    check(problem)
+
+
+@cases(
+    one_short_tile_each=dict(B=100, T=20, N=8, K=8),
+    long_and_causal=dict(B=3, T=700, N=16, K=16, is_causal=True),
+)
+def test_many_tiles_none_of_them_empty(backend, case, dropout):
+    check(make(backend, **case, **dropout))
+
+
+@pytest.mark.memcheck
+@cases(
+    arrays_end_inside_a_tile=dict(B=1, T=129, S=191, N=3, K=1),
+    lengths_end_inside_a_tile=dict(
+        B=4,
+        T=131,
+        S=257,
+        is_causal=True,
+        local_window_size=(100, None),
+        query_offset=[0, 5, -70, 126],
+        query_seq_lengths=[0, 65, 131, 131],
+        key_value_seq_lengths=[257, 0, 33, 257],
+        return_residual=True,
+    ),
+)
+def test_ragged_edges(backend, case, dropout):
+    check(make(backend, **case, **dropout))
