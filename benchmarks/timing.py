@@ -13,7 +13,6 @@ import jax
 Clock = Callable[..., dict[str, float]]
 
 _CALLS_PER_ROUND = 3
-_WALL_CALLS_PER_ROUND = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +40,13 @@ def kernel_clock(function: jax.stages.Compiled, *arguments: Any) -> dict[str, fl
     return dict(kernels)
 
 
-def wall_clock(function: Callable[..., Any], *arguments: Any) -> dict[str, float]:
+def wall_clock(function: Callable[..., Any], *arguments: Any, calls: int = 10) -> dict[str, float]:
     """The time of a call as its caller sees it, waiting for each before the next."""
     jax.block_until_ready(function(*arguments))
     start = time.perf_counter()
-    for _ in range(_WALL_CALLS_PER_ROUND):
+    for _ in range(calls):
         jax.block_until_ready(function(*arguments))
-    return {"wall": 1e3 * (time.perf_counter() - start) / _WALL_CALLS_PER_ROUND}
+    return {"wall": 1e3 * (time.perf_counter() - start) / calls}
 
 
 def interleave(

@@ -1,0 +1,1 @@
+"""Examples of jax_gqa in use. Run them from the root of a checkout."""
