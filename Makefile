@@ -50,10 +50,12 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(shell find xla_ffi) | $(VENV)/bin/
 	"$(PYTHON)" -m pip install -q -e ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])" $(PIP_ARGS)
 	@touch $@
 
-# Asking pip for ".[test]" would build the extension again.
+# Asking pip for ".[test]" would build the extension again. A CUDA 12 driver cannot run what the
+# tests' NVRTC 13 compiles, so there the tests use the NVRTC that the cuda12 extra brought.
 $(VENV)/extra-%: pyproject.toml | $(INSTALLED)
 	@"$(PYTHON)" -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
-		print(*project["optional-dependencies"]["$*"], sep="\n")' < $< > $@.txt
+		print(*project["optional-dependencies"]["$*"], sep="\n")' < $< \
+		$(if $(filter cuda12,$(CUDA_EXTRA)),| grep -v nvrtc) > $@.txt
 	"$(PYTHON)" -m pip install -q -r $@.txt
 	@touch $@
 
