@@ -1,0 +1,39 @@
+"""Every ```python block of the README and the docs runs as written."""
+
+import traceback
+from pathlib import Path
+
+import pytest
+from support.markdown import python_blocks
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_page(page):
+    """Runs the blocks in order, in one namespace."""
+    namespace = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.filterwarnings("error::jax_gqa.FallbackWarning")
+@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+def test_the_readme_has_an_example():
+    assert python_blocks(ROOT / "README.md")
+
+
+def test_blocks_share_names_and_a_failure_points_at_its_line_of_the_page(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "```python\nzero = 0\n```\n```sh\nmake\n```\n- Item\n  ```python\n  1 / zero\n  ```\n"
+    )
+    with pytest.raises(ZeroDivisionError) as failure:
+        run_page(page)
+    frame = traceback.extract_tb(failure.tb)[-1]
+    assert (frame.filename, frame.lineno) == (str(page), 9)
