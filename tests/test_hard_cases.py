@@ -133,7 +133,7 @@ def test_odd_head_sizes(backend, size, value_size):
 
 def test_backward_pass_under_checkpoint_uses_the_forward_mask(backend):
     problem = make(backend, is_causal=True, **DROPOUT)
-    check(problem, wrap=jax.checkpoint)
+    check(problem.replace(transform=jax.checkpoint))
 
 
 def test_gradient_of_the_log_sum_exp_alone(backend):

@@ -95,8 +95,8 @@ def assert_accurate(problem, results):
     assert not found, "\n".join(f"{name}: {fault}" for name, fault in found.items())
 
 
-def check(problem, **how):
+def check(problem):
     """Runs `problem`, holds every result to the bound, and returns the results."""
-    results = problem.run(**how)
+    results = problem.run()
     assert_accurate(problem, results)
     return results

@@ -1,6 +1,8 @@
 """One attention call with its cotangents: made in NumPy, and run forward and back in one jit."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -28,6 +30,9 @@ class Problem:
     inputs: dict  # arguments that have a gradient
     cotangents: dict  # of "output", and of "lse" if it is returned
     options: dict  # other arguments; NumPy arrays among them are traced
+    transform: Callable = lambda function: function  # of inputs -> results, before differentiating
+
+    replace = dataclasses.replace
 
     def attend(self, inputs, **overrides):
         """The call's results by name."""
@@ -35,20 +40,23 @@ class Problem:
         named = results if isinstance(results, tuple) else (results,)
         return dict(zip(self.cotangents, named, strict=True))
 
-    def run(self, wrap=lambda function: function):
-        """Results and gradients by name. `wrap` transforms the function that is differentiated."""
-
+    @functools.cached_property
+    def _step(self):
         def step(inputs, cotangents, traced, _donated):
-            results, pullback = jax.vjp(wrap(lambda x: self.attend(x, **traced)), inputs)
+            function = self.transform(lambda inputs: self.attend(inputs, **traced))
+            results, pullback = jax.vjp(function, inputs)
             (grads,) = pullback(cotangents)
             return results | {f"{name}_grad": grad for name, grad in grads.items()}
 
+        return self.backend.jit(step, donate_argnames="_donated", keep_unused=True)
+
+    def run(self):
+        """Results and gradients by name. A run after changing the arrays compiles nothing."""
         traced = {name: x for name, x in self.options.items() if isinstance(x, np.ndarray)}
         # XLA puts the results in these buffers, so whatever a kernel leaves unwritten is NaN.
         like_results = (*self.cotangents.values(), *self.inputs.values())
         donated = jax.device_put([np.full_like(array, np.nan) for array in like_results])
-        jitted = self.backend.jit(step, donate_argnames="_donated", keep_unused=True)
-        return jax.device_get(jitted(self.inputs, self.cotangents, traced, donated))
+        return jax.device_get(self._step(self.inputs, self.cotangents, traced, donated))
 
 
 def _spoil_padding(array, lengths):

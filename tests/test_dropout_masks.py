@@ -1,0 +1,155 @@
+"""The mask that each back end applies, read back bit by bit from its outputs and gradients."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+from support import backends
+from support.accuracy import assert_accurate, check
+from support.dropout_stream import KNOWN, keep_mask
+from support.problems import DROPOUT, make
+
+from jax_gqa import dropout_mask
+
+
+class MaskReader:
+    """With q.k = 0 every weight is 1 / S, so identity matrices pick the multipliers out.
+
+    Each method returns them as [B, N, T, S]: 0 where dropped and 1 / (1 - rate) where kept.
+    There is one KV head, so dk and dv show one query head at a time.
+    """
+
+    def __init__(self, backend, shape, **dropout):
+        self.shape = B, N, T, S = shape
+        self.width = backend.head_dim
+        self.problem = make(backend, B=B, T=T, S=S, N=N, K=1, scale=1.0, **dropout)
+
+    def _run(self, **given):
+        """Runs with these arrays [tokens, heads, channels] in each sequence; others are 0."""
+        arrays = {**self.problem.inputs, "output_grad": self.problem.cotangents["output"]}
+        for name, array in arrays.items():
+            array[...] = given.get(name, 0)
+        return {name: array.astype(np.float32) for name, array in self.problem.run().items()}
+
+    def _identities(self, length):
+        """Matrices [length, 1, channels] that, side by side, make the identity."""
+        return [np.eye(length, self.width, -at)[:, None] for at in range(0, length, self.width)]
+
+    def _by_key(self, read):
+        """Joins read(identity over keys) -> [B, T, N, channels]."""
+        S = self.shape[3]
+        joined = np.concatenate([read(identity) for identity in self._identities(S)], axis=-1)
+        return S * joined[..., :S].transpose(0, 2, 1, 3)
+
+    def _by_query(self, read):
+        """Joins read(identity over the queries of one head) -> [B, S, 1, channels]."""
+        _, N, T, S = self.shape
+        heads = [
+            np.concatenate([read(head[:, None] * eye) for eye in self._identities(T)], axis=-1)
+            for head in np.eye(N)
+        ]
+        return S * np.concatenate(heads, axis=2)[..., :T].transpose(0, 2, 3, 1)
+
+    def _row_means(self):
+        """With dO.v = 1, the scores' gradient is (multiplier - this) / S."""
+        return self._run(value=1)["output"][..., :1].transpose(0, 2, 1, 3)
+
+    def output(self):
+        return self._by_key(lambda eye: self._run(value=eye)["output"])
+
+    def value_grad(self):
+        return self._by_query(lambda eye: self._run(output_grad=eye)["value_grad"])
+
+    def query_grad(self):
+        ones = {"value": 1, "output_grad": np.eye(1, self.width)}
+        centred = self._by_key(lambda eye: self._run(key=eye, **ones)["query_grad"])
+        return centred + self._row_means()
+
+    def key_grad(self):
+        ones = {"value": 1, "output_grad": np.eye(1, self.width)}
+        centred = self._by_query(lambda eye: self._run(query=eye, **ones)["key_grad"])
+        return centred + self._row_means()
+
+    def assert_applies(self, mask, through=("output", "query_grad", "key_grad", "value_grad")):
+        kept = 1 - self.problem.options["dropout_rate"]
+        for name in through:
+            # 0.05 is far from a wrong bit, and below the 0.1 of a forgotten rescale.
+            np.testing.assert_allclose(getattr(self, name)() * kept, mask, atol=0.05, err_msg=name)
+
+
+@pytest.mark.parametrize("known", KNOWN["tensors"], ids=lambda known: known["seed"])
+def test_masks_match_composable_kernel(backend, known):
+    """The second offset carries into the high word, and the third wraps around 2**64."""
+    shape, seed, offset = known["shape"], int(known["seed"], 16), int(known["offset"], 16)
+    mask = keep_mask(shape, 0.1, seed, offset)
+    assert mask.sum() == known["kept_at_p_0_1"]
+    reader = MaskReader(backend, shape, dropout_rate=0.1, dropout_seed=seed, dropout_offset=offset)
+    if mask.size > 10**6 and backend.kind != "gpu":  # reading dk and dv takes too many runs
+        reader.assert_applies(mask, through=("output", "query_grad"))
+    else:
+        reader.assert_applies(mask)
+
+
+@backends.only(*backends.ONE_OF_EACH)
+@pytest.mark.parametrize("broadcast", [False, True], ids=["each_head", "broadcast"])
+def test_masks_match_dropout_mask(backend, broadcast):
+    shape = (2, 2, 130, 161)
+    key = np.array([12, 34], np.uint32)
+    dropout = {"dropout_rng": key, "dropout_offset": 2**32 - 7, "broadcast_dropout": broadcast}
+    with jax.default_device(jax.devices("cpu")[0]):
+        mask = np.asarray(dropout_mask(shape, 0.5, **dropout))
+    MaskReader(backend, shape, dropout_rate=0.5, **dropout).assert_applies(mask)
+
+
+@backends.only(*backends.ONE_OF_EACH)
+def test_rate_zero_ignores_the_seed(backend):
+    check(make(backend, **{**DROPOUT, "dropout_rate": 0.0}))
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, _seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@backends.only(*backends.ONE_OF_EACH)
+def test_three_keys_give_three_masks_and_one_compilation(backend):
+    problem = make(backend, dropout_rate=0.3)
+
+    def step(key):
+        results, pullback = jax.vjp(lambda x: problem.attend(x, dropout_rng=key), problem.inputs)
+        (grads,) = pullback(problem.cotangents)
+        return results | {f"{name}_grad": grad for name, grad in grads.items()}
+
+    # On a GPU, even a program this short is then recorded once and replayed as a command buffer.
+    jitted = jax.jit(step, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    keys = [jax.random.key(number) for number in range(3)]
+    with compilations() as seen:
+        results = [jax.device_get(jitted(key)) for key in keys]
+    assert len(seen) == 1
+    for key, result in zip(keys, results, strict=True):
+        low, high = jax.random.bits(key, (2,), np.uint32).tolist()
+        seeded = {**problem.options, "dropout_seed": high << 32 | low}
+        assert_accurate(problem.replace(options=seeded), result)
+
+
+@backends.only(*backends.ONE_OF_EACH)
+def test_a_new_int_seed_or_offset_compiles_nothing_outside_jit(backend):
+    problem = make(backend, T=33, **DROPOUT)
+    outputs = [problem.attend(problem.inputs)]
+    with compilations() as seen:
+        outputs.append(problem.attend(problem.inputs, dropout_seed=1))
+        outputs.append(problem.attend(problem.inputs, dropout_offset=2**63))
+    assert not seen
+    assert len({np.asarray(each["output"]).tobytes() for each in outputs}) == 3
