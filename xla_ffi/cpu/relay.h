@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <limits>
 #include <thread>
 
@@ -23,9 +24,16 @@ class RelayStep {
 
   template <class Update>
   void in_turn(int block, Update update) {
-    // Waits are short, since an update is a small part of the work on a block.
+    // An update is a small part of the work on a block, so a long wait means that the thread ahead
+    // has lost its processor. Then this one gives up its own.
+    int yields = 0;
     while (previous_ && previous_->load(std::memory_order_acquire) <= block) {
-      std::this_thread::yield();
+      if (yields < kYieldsBeforeSleep) {
+        ++yields;
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      }
     }
     update();
     own_.store(block + 1, std::memory_order_release);
@@ -38,6 +46,8 @@ class RelayStep {
   }
 
  private:
+  static constexpr int kYieldsBeforeSleep = 200;
+
   Progress& own_;
   const Progress* previous_;
 };

@@ -50,7 +50,8 @@ class DropoutMask {
   // `values`, which start at [key, query] of the tile, with the dropped ones zeroed.
   JAX_GQA_INLINE Vector<Real> apply(Vector<Real> values, int key, int query) const {
     using Integer = std::conditional_t<sizeof(Real) == 4, int, i64>;
-    const u8* bytes = &bytes_[u32(query) / kRun][first_key_ + key][u32(query) % kRun];
+    const u8* run = bytes_[u32(query) / kRun][first_key_ + key];
+    const auto bytes = load<u8, kLanes<Real>>(run + u32(query) % kRun);
     Vector<Integer> drawn{};
     JAX_GQA_UNROLL
     for (int lane = 0; lane < kLanes<Real>; ++lane) drawn[lane] = bytes[lane];

@@ -78,11 +78,29 @@ class HeadRows {
   int channels_;
 };
 
-// to[c][r] = from[r][c]
+// to[c][r] = from[r][c], in squares of 128 bits a side, for which both must have room.
 template <class Real>
 void transpose(const Matrix<Real>& from, int rows, int columns, Matrix<Real>& to) {
-  for (int row = 0; row < rows; ++row) {
-    for (int column = 0; column < columns; ++column) to[column][row] = from[row][column];
+  constexpr int kSide = 16 / sizeof(Real);
+  using Line = Vector<Real, kSide>;
+  for (int row = 0; row < rows; row += kSide) {
+    for (int column = 0; column < columns; column += kSide) {
+      const auto read = [&](int i) { return load<Real, kSide>(from[row + i] + column); };
+      const auto write = [&](int i, Line line) { store<Real, kSide>(to[column + i] + row, line); };
+      const Line a = read(0), b = read(1);
+      if constexpr (kSide == 2) {
+        write(0, Line{a[0], b[0]});
+        write(1, Line{a[1], b[1]});
+      } else {
+        const Line c = read(2), d = read(3);
+        const Line ab01{a[0], b[0], a[1], b[1]}, ab23{a[2], b[2], a[3], b[3]};
+        const Line cd01{c[0], d[0], c[1], d[1]}, cd23{c[2], d[2], c[3], d[3]};
+        write(0, Line{ab01[0], ab01[1], cd01[0], cd01[1]});
+        write(1, Line{ab01[2], ab01[3], cd01[2], cd01[3]});
+        write(2, Line{ab23[0], ab23[1], cd23[0], cd23[1]});
+        write(3, Line{ab23[2], ab23[3], cd23[2], cd23[3]});
+      }
+    }
   }
 }
 
