@@ -12,7 +12,9 @@ namespace {
 template <class Real>
 struct QuerySide {
   explicit QuerySide(int channels)
-      : channels(channels), rows(kQueryBlock, channels), columns(whole_vectors<Real>(channels), kQueryBlock) {}
+      : channels(channels),
+        rows(kQueryBlock, channels),
+        columns(whole_vectors<Real>(channels), kQueryBlock) {}
 
   // Padding is not read. Zeros fill the last vector.
   void read_rows(ffi::DataType type, const Strided& array, const QueryBlock& block) {
