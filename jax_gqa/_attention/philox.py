@@ -14,7 +14,12 @@ _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 
 def _multiply(word: jax.Array, factor: np.uint32) -> tuple[jax.Array, jax.Array]:
     """The high and low halves of the 64-bit product."""
-    return lax.mulhi(word, jnp.full_like(word, factor)), word * factor
+    # From 16-bit pieces, because jax 0.10.2 cannot compile lax.mulhi in a sharded program.
+    word_high, word_low = word >> 16, word & 0xFFFF
+    factor_high, factor_low = factor >> 16, factor & 0xFFFF
+    first = word_high * factor_low + (word_low * factor_low >> 16)
+    second = word_low * factor_high + (first & 0xFFFF)
+    return word_high * factor_high + (first >> 16) + (second >> 16), word * factor
 
 
 def philox(words: list[jax.Array], seed_low: jax.Array, seed_high: jax.Array) -> list[jax.Array]:
