@@ -1,5 +1,6 @@
 """Checks of the caller's arguments. Each error names the argument, what came and what would do."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -27,9 +28,10 @@ class Sizes:
     head_dim: int
 
 
-def array_module(*arrays: AnyArray) -> ModuleType:
-    """NumPy if it can handle all of `arrays`, else jax.numpy."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+def array_module(*arrays: AnyArray, shape: tuple[int, ...] = ()) -> ModuleType:
+    """NumPy if it can handle all of `arrays` and make a result of `shape`, else jax.numpy."""
+    symbolic = any(map(jax.export.is_symbolic_dim, shape))
+    return jnp if symbolic or any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def is_integer(value: Any) -> bool:
@@ -108,7 +110,8 @@ def per_sequence_integers(name: str, value: Any, batch: tuple[int, ...]) -> AnyA
     if is_integer(value):
         return np.asarray(min(max(int(value), -(2**63)), 2**63 - 1), np.int64)
     if isinstance(value, list | tuple):
-        value = array_module(*jax.tree.leaves(value)).asarray(value)
+        with contextlib.suppress(TypeError, ValueError):  # such as a ragged list; refused below
+            value = array_module(*jax.tree.leaves(value)).asarray(value)
     if not isinstance(value, np.ndarray | jax.Array) or not (
         jnp.issubdtype(value.dtype, jnp.integer) or value.size == 0
     ):

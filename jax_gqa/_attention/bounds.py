@@ -57,6 +57,6 @@ def make_bounds(
         np.asarray(-sizes.queries, np.int32) if left is None else diagonal(-left),
         np.asarray(sizes.keys, np.int32) if right is None else diagonal(right),
     )
-    xp = arguments.array_module(*fields)
+    xp = arguments.array_module(*fields, shape=sizes.batch)
     stacked = xp.stack(xp.broadcast_arrays(*fields), axis=-1)
     return xp.broadcast_to(stacked[..., None, :], (*sizes.batch, sizes.kv_heads, len(fields)))

@@ -78,7 +78,7 @@ def make_stream(
     """
     seed = _seed_words(dropout_rng, dropout_seed)
     offset = _two_words("dropout_offset", dropout_offset)
-    xp = arguments.array_module(seed, offset)
+    xp = arguments.array_module(seed, offset, shape=heads)
     if arguments.flag("broadcast_dropout", broadcast_dropout):
         index = xp.zeros(heads, np.uint32)
     else:
