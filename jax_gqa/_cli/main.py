@@ -1,0 +1,15 @@
+"""Parses the command line and runs one command."""
+
+import argparse
+from collections.abc import Sequence
+
+from jax_gqa._cli import check
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    parser = argparse.ArgumentParser(prog="python -m jax_gqa")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    check.add_to(commands.add_parser("check", help=check.__doc__, description=check.__doc__))
+    parsed = parser.parse_args(arguments)
+    return parsed.run(parsed)
