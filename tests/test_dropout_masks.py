@@ -128,9 +128,7 @@ def test_three_keys_give_three_masks_and_one_compilation(backend):
     problem = make(backend, dropout_rate=0.3)
 
     def step(key):
-        results, pullback = jax.vjp(lambda x: problem.attend(x, dropout_rng=key), problem.inputs)
-        (grads,) = pullback(problem.cotangents)
-        return results | {f"{name}_grad": grad for name, grad in grads.items()}
+        return problem.results_and_grads(problem.inputs, problem.cotangents, dropout_rng=key)
 
     # On a GPU, even a program this short is then recorded once and replayed as a command buffer.
     jitted = jax.jit(step, compiler_options={"xla_gpu_graph_min_graph_size": 1})

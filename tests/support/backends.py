@@ -27,15 +27,15 @@ class Backend:
 
     def attention(self, *arrays, **options):
         """A kernel back end raises where it would otherwise fall back to plain JAX."""
-        implementation = "xla" if self.kind == "plain" else "native"
-        return jax_gqa.attention(*arrays, implementation=implementation, **options)
+        options.setdefault("implementation", "xla" if self.kind == "plain" else "native")
+        return jax_gqa.attention(*arrays, **options)
 
 
 BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = map(
     np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 )
 
-# Optimising the plain-JAX path takes XLA seconds for each case, so most tests do without.
+# Optimising the plain-JAX path takes XLA seconds for each case, so most tests do without it.
 PLAIN = Backend("plain", FLOAT32, optimised=False)
 CPU = Backend("cpu", FLOAT32)
 CPU_FLOAT64 = Backend("cpu", FLOAT64, 24)

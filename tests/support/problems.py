@@ -40,13 +40,16 @@ class Problem:
         named = results if isinstance(results, tuple) else (results,)
         return dict(zip(self.cotangents, named, strict=True))
 
+    def results_and_grads(self, inputs, cotangents, **overrides):
+        function = self.transform(lambda inputs: self.attend(inputs, **overrides))
+        results, pullback = jax.vjp(function, inputs)
+        (grads,) = pullback(cotangents)
+        return results | {f"{name}_grad": grad for name, grad in grads.items()}
+
     @functools.cached_property
     def _step(self):
         def step(inputs, cotangents, traced, _donated):
-            function = self.transform(lambda inputs: self.attend(inputs, **traced))
-            results, pullback = jax.vjp(function, inputs)
-            (grads,) = pullback(cotangents)
-            return results | {f"{name}_grad": grad for name, grad in grads.items()}
+            return self.results_and_grads(inputs, cotangents, **traced)
 
         return self.backend.jit(step, donate_argnames="_donated", keep_unused=True)
 

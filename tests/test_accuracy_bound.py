@@ -1,0 +1,72 @@
+"""The reference agrees with JAX's own attention, and the bound notices small faults."""
+
+import jax
+import numpy as np
+import pytest
+from support import backends, reference
+from support.accuracy import assert_accurate, faults
+from support.problems import DROPOUT, make
+
+BFLOAT16 = backends.Backend("plain", backends.BFLOAT16)
+
+
+@backends.only(backends.PLAIN, BFLOAT16)
+def test_stock_attention_is_within_the_bound(backend):
+    problem = make(backend, scale=0.2, is_causal=True, local_window_size=(50, 0))
+
+    def stock(inputs):
+        return {"output": jax.nn.dot_product_attention(**inputs, **problem.options)}
+
+    assert_accurate(problem, problem.replace(transform=lambda _: stock).run())
+
+
+def perfect_results(problem, **overrides):
+    """The reference's results, rounded once."""
+    options = {**problem.options, **overrides}
+    exact, _ = reference.attention(problem.inputs, problem.cotangents, options)
+    return {
+        name: array.astype(np.float32 if name == "lse" else problem.backend.dtype)
+        for name, array in exact.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def problem():
+    return make(BFLOAT16, B=40, T=100, query_seq_lengths=99, return_residual=True, **DROPOUT)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"dropout_offset": 0}, {"scale": 0.125 * 1.03}, {"key_value_seq_lengths": 99}],
+    ids=["another_mask", "scale_off_by_3_percent", "one_key_left_out"],
+)
+def test_another_call_is_outside_the_bound(problem, overrides):
+    found = faults(problem, perfect_results(problem, **overrides))
+    assert found.keys() >= {"output", "query_grad", "key_grad", "value_grad"}
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "change", "message"),
+    [
+        ("output", 5, lambda row: row * 0, "in 1 of 16000 rows"),
+        ("key_grad", 5, lambda row: row * 1.5, "in 1 of 8000 rows"),
+        ("value_grad", 5, lambda row: row * np.nan, "NaN"),
+        ("query_grad", 99, lambda row: row + 1e-20, "not exactly 0"),
+        ("lse", 5, lambda row: row + 1e-3, "in 1 of 16000 rows"),
+        ("lse", 99, lambda _: -1e30, "not -inf"),
+    ],
+)
+def test_one_wrong_row_is_outside_the_bound(problem, name, token, change, message):
+    results = perfect_results(problem)
+    results[name][7, token, 1] = change(results[name][7, token, 1])
+    found = faults(problem, results)
+    assert list(found) == [name]
+    assert message in found[name]
+
+
+def test_float32_arithmetic_is_outside_the_float64_bound():
+    problem = make(backends.CPU_FLOAT64)
+    results = perfect_results(problem)
+    assert not faults(problem, results)
+    narrowed = {name: x.astype(np.float32).astype(np.float64) for name, x in results.items()}
+    assert faults(problem, narrowed).keys() == results.keys()

@@ -1,0 +1,152 @@
+"""Bad arguments raise at trace time and are named; other spellings of good ones work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import backends
+from support.accuracy import assert_accurate
+from support.problems import DROPOUT, make
+
+import jax_gqa
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 7, 2, 8)}
+RATE = {"dropout_rate": 0.1}
+
+# The first argument of each is the culprit. The text is what the message must also say.
+BAD = [
+    (TypeError, dict(query=zeros(2, 5, 4, 8, dtype=np.int32)), "int32"),
+    (TypeError, dict(query=[[[1.0]]]), "array"),
+    (TypeError, dict(key=None), "None"),
+    (TypeError, dict(key=zeros(2, 7, 2, 8, dtype=np.float16)), "float16"),
+    (TypeError, dict(value=zeros(2, 7, 2, 8, dtype=jnp.float8_e4m3fn)), "float8_e4m3fn"),
+    (ValueError, dict(query=zeros(5, 8)), "(5, 8)"),
+    (ValueError, dict(query=zeros(2, 5, 3, 8)), "multiple"),
+    (ValueError, dict(query=zeros(2, 5, 4, 0), key=zeros(2, 7, 2, 0)), "at least 1"),
+    (ValueError, dict(key=zeros(3, 7, 2, 8)), "(3, 7, 2, 8)"),
+    (ValueError, dict(key=zeros(7, 2, 8)), "batch axes"),
+    (ValueError, dict(key=zeros(2, 7, 2, 16)), "head size"),
+    (ValueError, dict(key=zeros(2, 7, 0, 8), value=zeros(2, 7, 0, 8)), "multiple"),
+    (ValueError, dict(value=zeros(2, 6, 2, 8)), "(2, 6, 2, 8)"),
+    (ValueError, dict(value=zeros(2, 7, 4, 8)), "(2, 7, 4, 8)"),
+    (TypeError, dict(scale="0.1"), "'0.1'"),
+    (TypeError, dict(scale=zeros(2)), "float32[2]"),
+    (ValueError, dict(scale=float("nan")), "finite"),
+    (TypeError, dict(is_causal="yes"), "True or False"),
+    (TypeError, dict(return_residual=None), "True or False"),
+    (TypeError, dict(query_offset=1.5), "1.5"),
+    (ValueError, dict(query_offset=zeros(3, dtype=np.int32)), "(2,)"),
+    (TypeError, dict(query_seq_lengths=zeros(2)), "float32[2]"),
+    (TypeError, dict(query_seq_lengths=zeros(2, dtype=bool)), "bool[2]"),
+    (ValueError, dict(key_value_seq_lengths=zeros(2, 1, dtype=np.int32)), "(2, 1)"),
+    (TypeError, dict(key_value_seq_lengths=[1, [2, 3]]), "integer array"),
+    (TypeError, dict(key_value_seq_lengths=["1", "2"]), "integer array"),
+    (TypeError, dict(local_window_size=(1, 2, 3)), "(left, right)"),
+    (TypeError, dict(local_window_size=2.0), "2.0"),
+    (ValueError, dict(local_window_size=(-1, -1)), "None"),
+    (ValueError, dict(implementation="triton"), "'native'"),
+    (ValueError, dict(dropout_rate=1.0, dropout_seed=0), "below 1"),
+    (ValueError, dict(dropout_rate=1 - 1e-12, dropout_seed=0), "float32"),
+    (ValueError, dict(dropout_rate=-0.1, dropout_seed=0), "-0.1"),
+    (TypeError, dict(dropout_rate=True, dropout_seed=0), "True"),
+    (ValueError, dict(dropout_rng=None, **RATE), "neither"),
+    (ValueError, dict(dropout_seed=0, dropout_rng=zeros(2, dtype=np.uint32), **RATE), "both"),
+    (TypeError, dict(dropout_rng=0, **RATE), "jax.random.key"),
+    (TypeError, dict(dropout_rng=zeros(3, 2, dtype=np.uint32), **RATE), "one JAX key"),
+    (ValueError, dict(dropout_seed=-1, **RATE), "-1"),
+    (ValueError, dict(dropout_seed=2**64, **RATE), "2**64"),
+    (TypeError, dict(dropout_seed=0.5, **RATE), "uint32[2]"),
+    (TypeError, dict(dropout_offset=zeros(2, dtype=np.int32), dropout_seed=0, **RATE), "int32[2]"),
+    (TypeError, dict(broadcast_dropout=(0, 1), dropout_seed=0, **RATE), "True or False"),
+]
+
+
+@pytest.mark.parametrize(
+    ("error", "arguments", "text"), BAD, ids=[f"{next(iter(bad[1]))}-{bad[2]}" for bad in BAD]
+)
+def test_bad_argument_is_named(error, arguments, text):
+    with pytest.raises(error, match=rf"\b{next(iter(arguments))}\b") as raised:
+        jax.eval_shape(lambda: jax_gqa.attention(**{**GOOD, **arguments}))
+    assert text in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("is_causal", True),
+        ("return_residual", True),
+        ("local_window_size", 3),
+        ("dropout_rate", 0.1),
+    ],
+)
+def test_static_argument_may_not_be_traced(name, value):
+    with pytest.raises(TypeError, match=f"^{name} must"):
+        jax.eval_shape(lambda x: jax_gqa.attention(**GOOD, dropout_seed=0, **{name: x}), value)
+
+
+def test_length_past_32_bit_arithmetic_is_refused():
+    query = jax.ShapeDtypeStruct((1, 2**30, 1, 8), np.float32)
+    with pytest.raises(ValueError, match="query may have at most"):
+        jax.eval_shape(jax_gqa.attention, query, query, query)
+
+
+@pytest.mark.parametrize(
+    ("error", "shape"),
+    [(TypeError, 5), (TypeError, (1, 2.0, 3)), (ValueError, (3, 3)), (ValueError, (1, -1, 3))],
+)
+def test_bad_mask_shape_is_named(error, shape):
+    with pytest.raises(error, match=r"^shape must"):
+        jax_gqa.dropout_mask(shape, 0.1, dropout_seed=0)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (dict(key_value_seq_lengths=(3, 9)), dict(key_value_seq_lengths=[3, 9])),
+        (dict(query_seq_lengths=4), dict(query_seq_lengths=[4, 4])),
+        (dict(query_seq_lengths=np.uint32([2**32 - 1, 4])), dict(query_seq_lengths=[9, 4])),
+        (
+            dict(query_offset=np.int8([-128, 127]), local_window_size=130),
+            dict(query_offset=[-128, 127], local_window_size=130),
+        ),
+        (
+            dict(query_offset=2**40, local_window_size=[2**40 + 2, 2**70]),
+            dict(local_window_size=(2, None)),
+        ),
+        (dict(scale=np.float32(0.5), is_causal=np.True_), dict(scale=0.5, is_causal=True)),
+    ],
+    ids=["tuple", "one_length", "unsigned", "narrow", "huge_ints", "numpy_scalars"],
+)
+def test_other_spellings(given, meant):
+    problem = make(backends.CPU, T=9, **meant)
+    assert_accurate(problem, problem.replace(options=given).run())
+
+
+@backends.only(*backends.ONE_OF_EACH)
+@pytest.mark.parametrize("batch", [(), (2, 3)], ids=["none", "two"])
+def test_any_number_of_batch_axes(backend, batch):
+    lengths = np.array([40, 7, 0, 65, 33, 1], np.int32)[: np.prod(batch, dtype=int)]
+    problem = make(
+        backend,
+        B=len(lengths),
+        T=65,
+        key_value_seq_lengths=lengths,
+        return_residual=True,
+        **DROPOUT,
+    )
+
+    def reshaped(arrays):
+        return {name: array.reshape(*batch, *array.shape[1:]) for name, array in arrays.items()}
+
+    results = problem.replace(
+        inputs=reshaped(problem.inputs),
+        cotangents=reshaped(problem.cotangents),
+        options={**problem.options, "key_value_seq_lengths": lengths.reshape(batch)},
+    ).run()
+    flat = {name: x.reshape(-1, *x.shape[len(batch) :]) for name, x in results.items()}
+    assert_accurate(problem, flat)
