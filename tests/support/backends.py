@@ -1,6 +1,7 @@
 """The implementations under test, each with a type and a head size that it serves."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,16 @@ import pytest
 
 import jax_gqa
 
-_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+@functools.cache
+def _quick_compile_options():
+    options = {"xla_backend_optimization_level": 0}
+    older_emitters = {**options, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: 0).lower().compile(older_emitters)
+    except jax.errors.JaxRuntimeError:  # newer releases have dropped the option
+        return options
+    return older_emitters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,13 +27,16 @@ class Backend:
     kind: str  # "plain", "cpu" or "gpu"
     dtype: np.dtype
     head_dim: int = 64
+    # Whether XLA optimises its own CPU code. That takes most of a test's time, and does not touch
+    # the kernels.
     optimised: bool = True
 
     def __str__(self):
         return f"{self.kind}-{self.dtype}-d{self.head_dim}" + ("" if self.optimised else "-O0")
 
     def jit(self, function, **options):
-        return jax.jit(function, compiler_options=None if self.optimised else _QUICK, **options)
+        compiler_options = None if self.optimised else _quick_compile_options()
+        return jax.jit(function, compiler_options=compiler_options, **options)
 
     def attention(self, *arrays, **options):
         """A kernel back end raises where it would otherwise fall back to plain JAX."""
@@ -35,13 +48,17 @@ BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = map(
     np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 )
 
-# Optimising the plain-JAX path takes XLA seconds for each case, so most tests do without it.
 PLAIN = Backend("plain", FLOAT32, optimised=False)
-CPU = Backend("cpu", FLOAT32)
-CPU_FLOAT64 = Backend("cpu", FLOAT64, 24)
+CPU = Backend("cpu", FLOAT32, optimised=False)
+CPU_FLOAT64 = Backend("cpu", FLOAT64, 24, optimised=False)
 GPU = Backend("gpu", BFLOAT16, 128)
 
-ALL_CPU = (Backend("cpu", BFLOAT16), Backend("cpu", FLOAT16, 128), CPU, CPU_FLOAT64)
+ALL_CPU = (
+    Backend("cpu", BFLOAT16, optimised=False),
+    Backend("cpu", FLOAT16, 128, optimised=False),
+    CPU,
+    CPU_FLOAT64,
+)
 ALL_GPU = tuple(Backend("gpu", dtype, size) for dtype in (BFLOAT16, FLOAT16) for size in (64, 128))
 OPTIMISED_PLAIN = tuple(Backend("plain", dtype) for dtype in (BFLOAT16, FLOAT16, FLOAT32, FLOAT64))
 
