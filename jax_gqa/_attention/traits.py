@@ -10,7 +10,7 @@ from typing import ClassVar
 WARPGROUP = 128  # threads
 SHARED_LIMIT = 227 * 1024  # bytes for one block
 REGISTER_FILE = 64 * 1024
-_CONTROL_BYTES = 512  # barriers and the work ring
+_CONTROL_BYTES = 768  # at most, for barriers and the work ring
 
 
 def padded_channels(channels: int) -> int:
@@ -64,10 +64,6 @@ class Traits:
     def shared_bytes(self) -> int:
         return -(-(self.buffer_bytes + _CONTROL_BYTES) // 1024) * 1024
 
-    @property
-    def _mask_bytes(self) -> int:
-        return self.variant.dropout * self.mask_stages * self.query_tile * self.key_tile
-
     def _pair_bytes(self, rows: int) -> int:
         """Keys with their values, or queries with their output gradients."""
         return _tile_bytes(rows, self.variant.head_dim) + _tile_bytes(rows, self.variant.value_dim)
@@ -95,23 +91,19 @@ class ForwardTraits(Traits):
         # A tile's output is staged in the buffer that held its queries.
         queries = _tile_bytes(self.query_tile, max(self.variant.head_dim, self.variant.value_dim))
         keys = self._pair_bytes(self.key_tile)
-        return self.query_stages * queries + self.key_stages * keys + self._mask_bytes
+        masks = self.variant.dropout * self.mask_stages * self.query_tile * self.key_tile
+        return self.query_stages * queries + self.key_stages * keys + masks
 
 
 @dataclasses.dataclass(frozen=True)
 class BackwardTraits(Traits):
     source: ClassVar[str] = "hopper/backward.cu"
 
-    query_grad_registers: int
-    score_stages: int
-    query_grad_stages: int
-    overlap_steps: bool = False
-    keys_in_registers: bool = False
-    experiment: int = 0
+    output_grad_stages: int
 
     @property
     def registers(self) -> list[int]:
-        return [*[self.consumer_registers] * 2, self.query_grad_registers, self.producer_registers]
+        return [*[self.consumer_registers] * 2, self.producer_registers]
 
     @property
     def row_term_floats(self) -> int:
@@ -122,17 +114,18 @@ class BackwardTraits(Traits):
     def buffer_bytes(self) -> int:
         return (
             self.key_stages * self._pair_bytes(self.key_tile)
-            + self.query_stages * (self._pair_bytes(self.query_tile) + 4 * self.row_term_floats)
-            + self.score_stages * _tile_bytes(self.key_tile, self.query_tile)
-            + self.query_grad_stages * 64 * 64 * 4
-            + self._mask_bytes
+            + self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
+            + self.query_stages * 4 * self.row_term_floats
+            + self.output_grad_stages * _tile_bytes(self.query_tile, self.variant.value_dim)
+            + 2 * _tile_bytes(self.key_tile, self.query_tile)  # dS
+            + self.variant.dropout * self.mask_stages * self.key_tile * 16
         )
 
 
 def forward_traits(variant: Variant) -> ForwardTraits:
     three_consumers = variant.head_dim == 64 and not variant.dropout
     consumer, producer = (
-        (160, 32) if three_consumers else (224, 24) if variant.dropout else (232, 40)
+        (160, 32) if three_consumers else (216, 24) if variant.dropout else (232, 40)
     )
     return ForwardTraits(
         variant,
@@ -143,24 +136,21 @@ def forward_traits(variant: Variant) -> ForwardTraits:
         mask_stages=2,
         consumer_registers=consumer,
         producer_registers=producer,
-        mask_registers=40,
+        mask_registers=56,
         section_megabytes=16,
     )
 
 
 def backward_traits(variant: Variant) -> BackwardTraits:
-    small = variant.head_dim == 64
     return BackwardTraits(
         variant,
-        query_tile=64,
+        query_tile=128 if variant.head_dim == 64 else 64,
         key_tile=128,
-        query_stages=4 if small else 3,
-        key_stages=2 if small else 1,
-        mask_stages=2,
-        score_stages=2,
-        query_grad_stages=1,
-        consumer_registers=192 if small else 216,
-        query_grad_registers=64 if small else 56,
-        producer_registers=64 if small else 24,
-        section_megabytes=36,
+        query_stages=3,
+        output_grad_stages=3,
+        key_stages=1,
+        mask_stages=3,
+        consumer_registers=232,
+        producer_registers=40,
+        section_megabytes=16,
     )

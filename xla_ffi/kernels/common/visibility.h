@@ -48,8 +48,8 @@ struct Bounds {
   // The keys that at least one of `rows` sees.
   JAX_GQA_INLINE Range keys_of_any(Range rows) const {
     const int end = smaller(rows.end, queries);
-    if (end <= rows.begin || high < low) return {0, 0};
-    return {larger(rows.begin + low, 0), smaller(end + high, keys)};
+    const bool any = (rows.begin < end) & (low <= high);
+    return {larger(rows.begin + low, 0), any ? smaller(end + high, keys) : 0};
   }
 
   // The keys that every one of `rows` sees.

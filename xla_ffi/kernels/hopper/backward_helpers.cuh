@@ -1,0 +1,122 @@
+// The kernels before and after the main backward kernel. A block takes one tile of queries.
+#pragma once
+
+#include "backward_workspace.cuh"
+#include "scores.cuh"
+
+namespace jax_gqa {
+
+struct QueryTile {
+  u32 flat_head;
+  int batch, head, first_row;
+  bool visited;  // by the main kernel
+
+  JAX_GQA_INLINE explicit QueryTile(const Problem& problem) {
+    const u32 heads = problem.kv_heads * problem.group;
+    flat_head = blockIdx.x / query_tiles(problem);
+    batch = flat_head / heads;
+    head = flat_head % heads;
+    first_row = blockIdx.x % query_tiles(problem) * kQueryTile;
+    const Bounds bounds = bounds_of(problem, flat_head / problem.group);
+    visited = !bounds.keys_of_any({first_row, first_row + kQueryTile}).empty();
+  }
+};
+
+// One of eight lanes' shares of the dot product of two rows of `channels` elements.
+JAX_GQA_INLINE float partial_dot(const Element* left, const Element* right, int channels) {
+  float sum = 0;
+  JAX_GQA_UNROLL
+  for (int first = 0; first < kValueDim; first += 64) {
+    const int channel = first + lane() % 8 * 8;
+    if (channel >= channels) break;
+    const uint4 a = __ldg(reinterpret_cast<const uint4*>(left + channel));
+    const uint4 b = __ldg(reinterpret_cast<const uint4*>(right + channel));
+    const u32 pairs[4][2] = {{a.x, b.x}, {a.y, b.y}, {a.z, b.z}, {a.w, b.w}};
+    JAX_GQA_UNROLL
+    for (const auto& pair : pairs) {
+      const float2 x = unpack(pair[0]), y = unpack(pair[1]);
+      sum += x.x * y.x + x.y * y.y;
+    }
+  }
+  return sum;
+}
+
+// Works out the RowTerms, and zeroes the sums of dQ and the count of claimed work.
+extern "C" __global__ void __launch_bounds__(kHelperThreads)
+    jax_gqa_backward_prepare(const __grid_constant__ BackwardParams params) {
+  const Problem& problem = params.problem;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *params.schedule.claimed = 0;
+  const QueryTile tile(problem);
+  if (!tile.visited) return;
+
+  // Eight lanes share a row. Rows past the array's end repeat the last, and are then dropped.
+  constexpr int kRowsAtOnce = kHelperThreads / 8, kTurns = kQueryTile / kRowsAtOnce;
+  float row_max[kTurns], log_sum[kTurns], delta[kTurns];
+  bool huge = false;
+  JAX_GQA_UNROLL
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int wanted = tile.first_row + turn * kRowsAtOnce + threadIdx.x / 8;
+    const int row = smaller(wanted, problem.queries - 1);
+    const i64 flat_row = i64(tile.flat_head) * problem.queries + row;
+    row_max[turn] = wanted == row ? __ldg(problem.row_max + flat_row) : minus_infinity();
+    log_sum[turn] = __ldg(problem.log_sum + flat_row);
+    delta[turn] =
+        partial_dot(params.output.row<Element>(tile.batch, tile.head, row),
+                    params.output_grad.row<Element>(tile.batch, tile.head, row), problem.value_dim);
+    if (params.lse_grad && lane() % 8 == 0) delta[turn] -= __ldg(params.lse_grad + flat_row);
+    huge |= row_max[turn] != minus_infinity() && fabsf(row_max[turn]) > kHugeScore;
+  }
+
+  float4* sums = reinterpret_cast<float4*>(query_grad_sum(params, blockIdx.x));
+  JAX_GQA_UNROLL
+  for (int first = 0; first < sizeof(QueryGradSum) / 16; first += kHelperThreads) {
+    sums[first + threadIdx.x] = {};
+  }
+
+  huge = __syncthreads_or(huge);
+  RowTerms& terms = *row_terms(params, blockIdx.x);
+  if (threadIdx.x == 0) terms.shifted = huge;
+  JAX_GQA_UNROLL
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const float half_sum = quad_sum(delta[turn]);
+    const float sum = half_sum + __shfl_xor_sync(kAllLanes, half_sum, 4);
+    const bool sees_keys = row_max[turn] != minus_infinity();
+    const float shift = huge && sees_keys ? row_max[turn] : 0;
+    const int row = turn * kRowsAtOnce + threadIdx.x / 8;
+    if (lane() % 8 == 0) {
+      terms.offset[row] =
+          sees_keys ? -(row_max[turn] - shift + log_sum[turn]) * kLog2E : minus_infinity();
+      terms.delta[row] = sees_keys ? __fdividef(sum, problem.dropout.rescale) : 0;
+      terms.shift[row] = shift;
+    }
+  }
+}
+
+// Scales the sums of dQ and rounds them into the result.
+extern "C" __global__ void __launch_bounds__(kHelperThreads)
+    jax_gqa_backward_finish(const __grid_constant__ BackwardParams params) {
+  const Problem& problem = params.problem;
+  const QueryTile tile(problem);
+  const float factor = problem.scale * problem.dropout.rescale;
+  constexpr int kSlabsDown = kQueryTile / 16;
+  for (int index = threadIdx.x / 32; index < kHeadChunks * kSlabsDown;
+       index += kHelperThreads / 32) {
+    const int chunk = index / kSlabsDown, channel = chunk * kChunkChannels;
+    const int row = tile.first_row + index % kSlabsDown * 16;
+    const QueryGradSlab& slab =
+        query_grad_sum(params, blockIdx.x)->slabs[chunk][index % kSlabsDown];
+    PackedFragment<kChunkChannels> rounded = {};
+    if (tile.visited) {
+      JAX_GQA_UNROLL
+      for (int group = 0; group < rounded.kGroups; ++group) {
+        const float4 sum = __ldg(&slab.groups[group][lane()]);
+        rounded.pair(group, 0) = pack(sum.x * factor, sum.y * factor);
+        rounded.pair(group, 1) = pack(sum.z * factor, sum.w * factor);
+      }
+    }
+    rounded.store(params.query_grad.row<Element>(tile.batch, tile.head, row) + channel,
+                  params.query_grad.row_stride, problem.queries - row, problem.head_dim - channel);
+  }
+}
+
+}  // namespace jax_gqa

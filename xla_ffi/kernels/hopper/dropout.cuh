@@ -1,0 +1,148 @@
+// Dropout masks on their way from the warps that draw them to the warps that apply them.
+//
+// Philox gives a thread 16 queries of one key, which is not how fragments are spread over threads.
+// So masks pass through shared memory, in an order that suits the reader.
+#pragma once
+
+#include "fragment.cuh"
+#include "params.h"
+#include "pipeline.cuh"
+
+namespace jax_gqa {
+
+// Each nibble of `selector` picks a byte of (high, low). With 8 added, it spreads that byte's sign.
+JAX_GQA_INLINE u32 select_bytes(u32 low, u32 high, u32 selector) {
+  u32 selected;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(selected) : "r"(low), "r"(high), "r"(selector));
+  return selected;
+}
+
+JAX_GQA_INLINE void wide_multiply(u32 word, u32 factor, u32& high, u32& low) {
+  asm("{.reg .b64 product; mul.wide.u32 product, %2, %3; mov.b64 {%0, %1}, product;}"
+      : "=r"(low), "=r"(high)
+      : "r"(word), "r"(factor));
+}
+
+// One head's stream, as seen by a warp whose lanes are the 32 keys of a dropout tile.
+class MaskSource {
+ public:
+  JAX_GQA_INLINE MaskSource(const Problem& problem, i64 flat_head)
+      : stream_(problem.stream[flat_head]), thresholds_(problem.dropout.threshold * 0x01010101u) {
+    stream_.seed_low = uniform(stream_.seed_low);
+    stream_.seed_high = uniform(stream_.seed_high);
+  }
+
+  // The flags of queries 0-7 and 16-23 of the tile, or with `query_bit3` of 8-15 and 24-31.
+  JAX_GQA_INLINE uint4 draw(int query_tile, int key_tile, int query_bit3) const {
+    const u64 counter = stream_.counter(lane(), query_bit3);
+    u32 words[4] = {u32(counter), u32(counter >> 32), stream_.row_tile + query_tile,
+                    stream_.column_tile + key_tile};
+    philox(words, stream_.seed_low, stream_.seed_high, wide_multiply);
+    return {flags(words[0]), flags(words[1]), flags(words[2]), flags(words[3])};
+  }
+
+ private:
+  // Sets the top bit of each byte to (byte <= threshold).
+  JAX_GQA_INLINE u32 flags(u32 bytes) const {
+    const u32 low_bits_pass = (thresholds_ | 0x80808080u) - (bytes & 0x7f7f7f7fu);
+    return (low_bits_pass & ~bytes) | (thresholds_ & (low_bits_pass | ~bytes));
+  }
+
+  DropoutStream stream_;
+  u32 thresholds_;
+};
+
+// For weights [query, key]: a byte for each, with its top bit set to keep it.
+class ForwardMask {
+ public:
+  static constexpr int kDrawingWarps = 4;
+
+  JAX_GQA_INLINE void draw(const MaskSource& source, int warp, int first_query, int first_key) {
+    constexpr int kAcross = kKeyTile / kDropoutTile;
+    const int key_tile = warp % kAcross, key = key_tile * kDropoutTile + lane();
+    JAX_GQA_UNROLL
+    for (int turn = 0; turn < kQueryTile / kDropoutTile * kAcross / kDrawingWarps; ++turn) {
+      const int query_tile = (turn * kDrawingWarps + warp) / kAcross;
+      const int row = u32(first_query) / kDropoutTile + query_tile;
+      const int column = u32(first_key) / kDropoutTile + key_tile;
+      const uint4 upper = source.draw(row, column, 0), lower = source.draw(row, column, 1);
+      flags_[2 * query_tile][key] = interleaved(upper.x, upper.y, lower.x, lower.y);
+      flags_[2 * query_tile + 1][key] = interleaved(upper.z, upper.w, lower.z, lower.w);
+    }
+  }
+
+  // `first_row` is the warp's, within the tile.
+  JAX_GQA_INLINE void apply(PackedFragment<kKeyTile>& weights, int first_row) const {
+    JAX_GQA_UNROLL
+    for (int first = 0; first < weights.kGroups; first += 4) {
+      u32 flags[4];  // bytes: (even key, odd key) x (upper row, lower row)
+      load_matrices_transposed(flags, shared_address(&flags_[first_row / 16][8 * first + lane()]));
+      JAX_GQA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        weights.pair(first + i, 0) &= select_bytes(flags[i], 0, 0xAA88);
+        weights.pair(first + i, 1) &= select_bytes(flags[i], 0, 0xBB99);
+      }
+    }
+  }
+
+ private:
+  JAX_GQA_INLINE static uint4 interleaved(u32 upper0, u32 upper1, u32 lower0, u32 lower1) {
+    return {select_bytes(upper0, lower0, 0x5140), select_bytes(upper0, lower0, 0x7362),
+            select_bytes(upper1, lower1, 0x5140), select_bytes(upper1, lower1, 0x7362)};
+  }
+
+  uint4 flags_[kQueryTile / 16][kKeyTile];  // bytes: queries 0, 8, 1, 9, ... of the 16
+};
+
+// For weights [key, query]. A thread needs few flags of many draws, so each draw takes one bit of
+// every byte.
+class BackwardMask {
+  static constexpr int kDraws = kQueryTile / 16;  // for each key
+
+ public:
+  // A thread's flags for its two keys.
+  struct Flags {
+    u32 words[2];
+
+    JAX_GQA_INLINE bool keeps(int group, int half, int odd) const {
+      const int byte = (group & 2) + odd, draw = group / 4 * 2 + group % 2;
+      return words[half] >> (8 * byte + 8 - kDraws + draw) & 1;
+    }
+  };
+
+  // One warp draws it all.
+  JAX_GQA_INLINE void draw(const MaskSource& source, int first_query, int first_key) {
+#pragma unroll 1
+    for (int key_tile = 0; key_tile < kKeyTile / kDropoutTile; ++key_tile) {
+      uint4 bits = {};
+      JAX_GQA_UNROLL
+      for (int draw = 0; draw < kDraws; ++draw) {
+        const uint4 drawn = source.draw(u32(first_query) / kDropoutTile + draw / 2,
+                                        u32(first_key) / kDropoutTile + key_tile, draw % 2);
+        bits = {push(bits.x, drawn.x), push(bits.y, drawn.y), push(bits.z, drawn.z),
+                push(bits.w, drawn.w)};
+      }
+      *reinterpret_cast<uint4*>(words_[key_tile * kDropoutTile + lane()]) = {
+          select_bytes(bits.x, bits.z, 0x5410), select_bytes(bits.x, bits.z, 0x7632),
+          select_bytes(bits.y, bits.w, 0x5410), select_bytes(bits.y, bits.w, 0x7632)};
+    }
+  }
+
+  // `first_row` is the warp's first key, within the tile.
+  JAX_GQA_INLINE Flags read(int first_row) const {
+    return {words_[first_row + fragment_row(0)][lane() % 4],
+            words_[first_row + fragment_row(1)][lane() % 4]};
+  }
+
+ private:
+  // Moves each byte's bits down, and puts the flag on top.
+  JAX_GQA_INLINE static u32 push(u32 bits, u32 flags) {
+    u32 merged;
+    asm("lop3.b32 %0, %1, %2, 0x80808080, 0xE4;" : "=r"(merged) : "r"(flags), "r"(bits >> 1));
+    return merged;
+  }
+
+  alignas(16) u32 words_[kKeyTile][4];  // bytes: queries 0, 1, 16, 17, 2, 3, 18, 19, ...
+};
+
+}  // namespace jax_gqa

@@ -1,0 +1,219 @@
+// The attention forward pass on Hopper. docs/hopper-kernels.md explains the design.
+//
+// One block stays on each multiprocessor and works through tiles of queries. Each consumer
+// warpgroup owns 64 of a tile's rows. At every step it starts the next block's Q K^T and the last
+// block's P V together, and computes the softmax while they and the other consumers' products run.
+#include "forward_producers.cuh"
+#include "softmax.cuh"
+#include "wgmma.cuh"
+
+namespace jax_gqa {
+
+class ForwardConsumer {
+ public:
+  JAX_GQA_INLINE ForwardConsumer(const Problem& problem, ForwardShared& shared, int index)
+      : problem_(problem),
+        shared_(shared),
+        turns_(index),
+        group_row_(64 * index),
+        warp_row_(64 * index + 16 * warp_in_group()) {}
+
+  JAX_GQA_INLINE void run() {
+    if constexpr (kQueryStages == 1) {
+      // The next queries cannot arrive until this output has left, so tiles do not overlap.
+      for (; shared_.work.wait(tile_); ++tile_) {
+        first_step();
+        middle_steps();
+        last_step();
+      }
+    } else if (shared_.work.wait(0)) {
+      first_step();
+      while (true) {
+        middle_steps();
+        if (!shared_.work.wait(tile_ + 1)) break;
+        step_into_next_tile();
+      }
+      last_step();
+    }
+  }
+
+ private:
+  using Scores = Fragment<kKeyTile>;
+
+  JAX_GQA_INLINE void first_step() {
+    Scores scores;
+    enter_tile();
+    start_scores(scores);
+    turns_.pass();
+    finish_products<0>(scores);
+    weigh(scores);
+    keep_weights(scores);
+    output_.clear();
+  }
+
+  JAX_GQA_INLINE void middle_steps() {
+#pragma unroll 1
+    while (block_ > first_block_) {
+      Scores scores;
+      --block_;
+      start_scores(scores);
+      start_output();
+      turns_.pass();
+      finish_products<1>(scores);
+      const Correction correction = weigh(scores);
+      finish_output();
+      keep_weights(scores);
+      if (correction.needed) output_.scale_rows(correction.factors);
+    }
+  }
+
+  // The last P V of one tile runs with the first Q K^T of the next.
+  JAX_GQA_INLINE void step_into_next_tile() {
+    Scores scores;
+    const RunningSoftmax finished = softmax_;
+    ++tile_;
+    enter_tile();
+    start_scores(scores);
+    start_output();
+    turns_.pass();
+    const Normaliser normaliser = write_statistics(tile_ - 1, finished);
+    finish_products<1>(scores);
+    weigh(scores);
+    finish_output();
+    keep_weights(scores);
+    write_output(tile_ - 1, normaliser);
+    output_.clear();
+  }
+
+  JAX_GQA_INLINE void last_step() {
+    start_output();
+    const Normaliser normaliser = write_statistics(tile_, softmax_);
+    finish_output();
+    write_output(tile_, normaliser);
+  }
+
+  JAX_GQA_INLINE void enter_tile() {
+    const Work& work = shared_.work[tile_];
+    first_block_ = uniform(work.blocks.begin);
+    block_ = uniform(work.blocks.end) - 1;
+    unmasked_ = fully_visible_blocks(work, work.first_row + warp_row_, kKeyTile);
+    softmax_ = {};
+    row_stage_ = shared_.row_pipe.wait(tile_);
+  }
+
+  JAX_GQA_INLINE void start_scores(Scores& scores) {
+    const auto& keys = shared_.keys[shared_.key_pipe.wait(step_)];
+    turns_.take();
+    start_product<kHeadDim>(scores, shared_.rows[row_stage_].queries.over_channels(group_row_),
+                            keys.over_channels());
+  }
+
+  JAX_GQA_INLINE Correction weigh(Scores& scores) {
+    shared_.key_pipe.release(step_);
+    transform_scores(scores, problem_);
+    if (!unmasked_.contains(block_)) {
+      const Work& work = shared_.work[tile_];
+      hide_invisible(scores, work.bounds, work.first_row + warp_row_, block_ * kKeyTile);
+    }
+    const Correction correction = softmax_.weigh(scores, score_unit(problem_));
+    scores.pin();  // keeps the exponentials ahead of the work on the output
+    return correction;
+  }
+
+  // Ends a step. Its weights meet their values in the next one.
+  JAX_GQA_INLINE void keep_weights(const Scores& scores) {
+    weights_ = scores.packed();
+    if constexpr (kDropout) {
+      shared_.masks[shared_.mask_pipe.wait(step_)].apply(weights_, warp_row_);
+      shared_.mask_pipe.release(step_);
+    }
+    ++step_;
+  }
+
+  JAX_GQA_INLINE void start_output() {
+    const auto& values = shared_.values[shared_.value_pipe.wait(step_ - 1)];
+    start_adding_product(output_, weights_, values.over_rows());
+  }
+
+  JAX_GQA_INLINE void finish_output() {
+    finish_products<0>(output_, weights_);
+    shared_.value_pipe.release(step_ - 1);
+  }
+
+  struct Normaliser {
+    float factors[2];  // 0 for a row that saw no key
+  };
+
+  JAX_GQA_INLINE Normaliser write_statistics(u32 tile, const RunningSoftmax& softmax) const {
+    const Work& work = shared_.work[tile];
+    const i64 first = work.flat_head(problem_) * problem_.queries;
+    Normaliser normaliser;
+    JAX_GQA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float sum = softmax.row_sum(half);
+      const int row = work.first_row + warp_row_ + fragment_row(half);
+      if (lane() % 4 == 0 && row < problem_.queries) {
+        problem_.row_max[first + row] = sum == 0 ? minus_infinity() : softmax.row_max(half);
+        problem_.log_sum[first + row] = sum == 0 ? 0 : __logf(sum);
+      }
+      normaliser.factors[half] = sum == 0 ? 0 : __fdividef(problem_.dropout.rescale, sum);
+    }
+    return normaliser;
+  }
+
+  JAX_GQA_INLINE void write_output(u32 tile, const Normaliser& normaliser) {
+    output_.scale_rows(normaliser.factors);
+    PackedFragment<kValueDim> rows = output_.packed();
+    JAX_GQA_UNROLL
+    for (int i = 0; i < 2 * rows.kGroups; ++i) {
+      if (normaliser.factors[i % 2] == 0) rows.words[i] = 0;  // even if another row's value is inf
+    }
+    shared_.rows[tile % kQueryStages].outputs.write_rows(warp_row_, rows);
+    publish_shared_stores();
+    shared_.output_written[tile].arrive_as_warp();
+  }
+
+  const Problem& problem_;
+  ForwardShared& shared_;
+  const Turns<kConsumers> turns_;
+  const int group_row_, warp_row_;  // within the tile
+
+  u32 tile_ = 0, step_ = 0;  // counted over the block's whole life
+  u32 row_stage_;
+  int block_, first_block_;
+  Range unmasked_;
+
+  RunningSoftmax softmax_;
+  PackedFragment<kKeyTile> weights_;
+  Fragment<kValueDim> output_;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    jax_gqa_forward(const __grid_constant__ ForwardParams params) {
+  ForwardShared& shared = shared_memory<ForwardShared>();
+  if (threadIdx.x == 0) shared.init_barriers();
+  publish_barriers();
+
+  const int role = warpgroup();
+  if (role == 0) {
+    set_registers<kProducerRegisters>();
+    const int warp = warp_in_group();
+    if (warp == 0) {
+      claim_tiles_and_load_queries(params, shared);
+    } else if (warp == 1) {
+      load_keys(params, shared);
+    } else if (warp == 2) {
+      load_values(params, shared);
+    } else {
+      store_outputs(params, shared);
+    }
+  } else if (kDropout && role == 1 + kConsumers) {
+    set_registers<kMaskRegisters>();
+    if constexpr (kDropout) draw_masks(params.problem, shared);
+  } else {
+    set_registers<kConsumerRegisters>();
+    ForwardConsumer(params.problem, shared, role - 1).run();
+  }
+}
+
+}  // namespace jax_gqa

@@ -1,0 +1,41 @@
+// The forward kernel's shared memory.
+#pragma once
+
+#include "dropout.cuh"
+#include "tile.cuh"
+#include "work.cuh"
+
+namespace jax_gqa {
+
+constexpr int kConsumers = kQueryTile / 64;  // warpgroups
+constexpr int kConsumerWarps = 4 * kConsumers;
+
+struct ForwardShared {
+  // A tile's output leaves through the buffer that held its queries.
+  union {
+    SharedTile<kQueryTile, kHeadDim> queries;
+    SharedTile<kQueryTile, kValueDim> outputs;
+  } rows[kQueryStages];
+  SharedTile<kKeyTile, kHeadDim> keys[kKeyStages];
+  SharedTile<kKeyTile, kValueDim> values[kKeyStages];
+  OptionalStages<ForwardMask, kDropout * kMaskStages> masks;
+
+  WorkRing work;
+  Barrier time_to_claim;
+  Pipeline<kQueryStages> row_pipe;  // one step for each tile
+  StageBarriers<kQueryStages> output_written;
+  Pipeline<kKeyStages> key_pipe, value_pipe;  // one step for each block of keys
+  Pipeline<kMaskStages> mask_pipe;
+
+  JAX_GQA_INLINE void init_barriers() {
+    work.init();
+    time_to_claim.init(1);
+    row_pipe.init(1, 1);
+    output_written.init(kConsumerWarps);
+    key_pipe.init(1, kConsumerWarps);
+    value_pipe.init(1, kConsumerWarps);
+    mask_pipe.init(ForwardMask::kDrawingWarps, kConsumerWarps);
+  }
+};
+
+}  // namespace jax_gqa

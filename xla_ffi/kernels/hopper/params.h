@@ -1,0 +1,60 @@
+// The arguments of the Hopper kernels. The handlers fill them in.
+#pragma once
+
+#include "../common/philox.h"
+#include "../common/visibility.h"
+
+namespace jax_gqa {
+
+// Describes a Strided array to the copy engine (TMA) as [batch, head, shift, row, channel], where
+// `shift` and `row` have the same stride and the array starts `rows` rows early. Asking for row
+// `rows - length + i` at shift `length` reaches row i, and is out of bounds from i = length on.
+// So the engine itself replaces each sequence's padding with zeros.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Channels in one 128-byte line of a shared-memory tile.
+constexpr int kChunkChannels = 64;
+
+struct Problem {
+  int kv_heads, group, queries, keys, head_dim, value_dim;
+  float scale;
+  DropoutRule dropout;
+  const Bounds* bounds;
+  const DropoutStream* stream;
+  float* row_max;
+  float* log_sum;
+};
+
+// An item of work is one tile of one head. Items are handed out longest first within sections of
+// heads that fit in L2 together.
+struct Schedule {
+  u32 heads;  // over the whole batch
+  u32 tiles;  // for each head
+  u32 section_heads;
+  u32* claimed;  // starts at 0; unused if there is a block for every item
+};
+
+struct ForwardParams {
+  TensorMap query_map, key_map, value_map, output_map;
+  Problem problem;
+  Schedule schedule;
+  Strided output;
+};
+
+struct BackwardParams {
+  TensorMap query_map, key_map, value_map, output_grad_map;
+  Problem problem;
+  Schedule schedule;
+  Strided output, output_grad, query_grad, key_grad, value_grad;
+  const float* lse_grad;  // or null
+  // Both are [batch, head, query tile, ...]; see backward_workspace.cuh.
+  float* row_terms;
+  float* query_grad_sums;
+};
+
+// The block size of the kernels that run before and after the main backward kernel.
+constexpr int kHelperThreads = 256;
+
+}  // namespace jax_gqa

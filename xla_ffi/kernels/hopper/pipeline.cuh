@@ -1,0 +1,138 @@
+// Barriers in shared memory, and the rings of buffers that they guard.
+#pragma once
+
+#include "warp.cuh"
+
+namespace jax_gqa {
+
+JAX_GQA_INLINE u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+template <class Layout>
+JAX_GQA_INLINE Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= kSharedBytes && kSharedBytes <= sizeof(Layout) + 1024,
+                "traits.py and the kernel disagree");
+  extern __shared__ __align__(1024) u8 block_memory[];
+  return *reinterpret_cast<Layout*>(block_memory);
+}
+
+// Lets the tensor cores and the copy engine see this thread's stores to shared memory.
+JAX_GQA_INLINE void publish_shared_stores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Follows the initialisation of a block's barriers.
+JAX_GQA_INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+}
+
+// Completes a round each time its arrivals, and any bytes that it was told to expect, are in.
+class Barrier {
+ public:
+  JAX_GQA_INLINE u32 address() const { return shared_address(&state_); }
+
+  JAX_GQA_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  // One arrival for the whole warp.
+  JAX_GQA_INLINE void arrive_as_warp() {
+    __syncwarp();
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address())
+        : "memory");
+  }
+
+  JAX_GQA_INLINE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Only the round's parity is kept, so no waiter may fall two rounds behind. Round -1 is complete.
+  JAX_GQA_INLINE void wait(u32 round) {
+    asm volatile(
+        "{.reg .pred done;"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra retry;}" ::"r"(address()),
+        "r"(round & 1)
+        : "memory");
+  }
+
+ private:
+  u64 state_;
+};
+
+// The buffers of a feature that may be off. With no stages it takes next to no memory.
+template <class Buffer, int kStages>
+struct OptionalStages {
+  Buffer stages[kStages];
+  JAX_GQA_INLINE Buffer& operator[](u32 stage) { return stages[stage]; }
+};
+
+template <class Buffer>
+struct OptionalStages<Buffer, 0> {
+  __device__ Buffer& operator[](u32 stage);  // never called
+};
+
+// A barrier for each stage of a ring. Step s uses stage s % kStages.
+template <int kStages>
+class StageBarriers {
+ public:
+  JAX_GQA_INLINE void init(int arrivals) {
+    for (Barrier& barrier : barriers_) barrier.init(arrivals);
+  }
+
+  JAX_GQA_INLINE Barrier& operator[](u32 step) { return barriers_[step % kStages]; }
+
+  // Both return the step's stage.
+  JAX_GQA_INLINE u32 wait(u32 step) {
+    (*this)[step].wait(step / kStages);
+    return step % kStages;
+  }
+  JAX_GQA_INLINE u32 wait_for_previous_use(u32 step) {
+    (*this)[step].wait(step / kStages - 1);
+    return step % kStages;
+  }
+
+ private:
+  Barrier barriers_[kStages];
+};
+
+// A writer acquires a stage, fills it and arrives at `full`. Reading warps wait, then release it.
+template <int kStages>
+struct Pipeline {
+  StageBarriers<kStages> full, empty;
+
+  JAX_GQA_INLINE void init(int writers, int readers) {
+    full.init(writers);
+    empty.init(readers);
+  }
+  JAX_GQA_INLINE u32 acquire(u32 step) { return empty.wait_for_previous_use(step); }
+  JAX_GQA_INLINE u32 wait(u32 step) { return full.wait(step); }
+  JAX_GQA_INLINE void release(u32 step) { empty[step].arrive_as_warp(); }
+};
+
+// Makes `kCount` warpgroups take turns, so that one multiplies while the others exponentiate.
+template <int kCount>
+class Turns {
+ public:
+  JAX_GQA_INLINE explicit Turns(int index) : index_(index) {
+    if (index == kCount - 1) pass();
+  }
+  // Hardware barrier 0 belongs to __syncthreads.
+  JAX_GQA_INLINE void take() const {
+    asm volatile("bar.sync %0, 256;" ::"r"(1 + index_) : "memory");
+  }
+  JAX_GQA_INLINE void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(index_ == kCount - 1 ? 1 : 2 + index_) : "memory");
+  }
+
+ private:
+  int index_;
+};
+
+}  // namespace jax_gqa

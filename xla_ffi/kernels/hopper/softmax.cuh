@@ -1,0 +1,74 @@
+// The online softmax of the forward pass, for the two rows that a thread shares with its quad.
+#pragma once
+
+#include "scores.cuh"
+
+namespace jax_gqa {
+
+// What the output so far must be multiplied by before the newest weights are added to it.
+struct Correction {
+  bool needed;  // the same in the whole warp
+  float factors[2];
+};
+
+class RunningSoftmax {
+ public:
+  // Turns a block of scores, in multiples of `unit`, into weights exp(score - row_max).
+  template <int kColumns>
+  JAX_GQA_INLINE Correction weigh(Fragment<kColumns>& scores, float unit) {
+    const Correction correction = raise_max(scores, unit);
+    float factor = unit * kLog2E;
+    float offsets[2] = {-max_[0] * kLog2E, -max_[1] * kLog2E};
+    if (huge_) {
+      scores.for_each([&](float& x, int, int half, int) { x = __fmul_rn(x, unit) - max_[half]; });
+      factor = kLog2E;
+      offsets[0] = offsets[1] = 0;
+    }
+    scores.for_each([&](float& x, int, int half, int) {
+      x = fast_exp2(fmaf(x, factor, offsets[half]));
+      sum_[half] += x;
+    });
+    return correction;
+  }
+
+  JAX_GQA_INLINE float row_max(int half) const { return max_[half]; }
+
+  // 0 if the row has seen no key. The whole warp must call this.
+  JAX_GQA_INLINE float row_sum(int half) const { return quad_sum(sum_[half]); }
+
+ private:
+  // The maximum may lag by this much, so that most blocks need no correction. Weights then reach
+  // 245, which float16 holds.
+  static constexpr float kSlack = 5.5f;
+
+  template <int kColumns>
+  JAX_GQA_INLINE Correction raise_max(Fragment<kColumns>& scores, float unit) {
+    float largest[2][2] = {};  // two chains for each row hide the instruction's latency
+    scores.for_each([&](float& x, int group, int half, int odd) {
+      largest[half][odd] = group == 0 ? x : fmaxf(largest[half][odd], x);
+    });
+    const float block_max[2] = {__fmul_rn(fmaxf(largest[0][0], largest[0][1]), unit),
+                                __fmul_rn(fmaxf(largest[1][0], largest[1][1]), unit)};
+    Correction correction;
+    correction.needed =
+        __any_sync(kAllLanes, block_max[0] - max_[0] > kSlack || block_max[1] - max_[1] > kSlack);
+    if (correction.needed) {
+      JAX_GQA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const float raised = fmaxf(max_[half], quad_max(block_max[half]));
+        correction.factors[half] = fast_exp2((max_[half] - raised) * kLog2E);
+        sum_[half] *= correction.factors[half];
+        max_[half] = raised;
+      }
+      huge_ = __any_sync(kAllLanes, fmaxf(fabsf(max_[0]), fabsf(max_[1])) > kHugeScore);
+    }
+    return correction;
+  }
+
+  // Finite, so that a row with only hidden keys never computes inf - inf.
+  float max_[2] = {-kLargestFloat, -kLargestFloat};
+  float sum_[2] = {0, 0};  // this thread's share
+  bool huge_ = true;
+};
+
+}  // namespace jax_gqa

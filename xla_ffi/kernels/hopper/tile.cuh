@@ -1,0 +1,83 @@
+// A matrix of 16-bit elements in shared memory, as the copy engine and the tensor cores want it.
+#pragma once
+
+#include "fragment.cuh"
+#include "tma.cuh"
+
+namespace jax_gqa {
+
+// An operand of a product. It is transposed when the product sums over the tile's rows.
+template <int kChunkBytes, bool kSumsOverRows>
+struct SharedOperand {
+  static constexpr int kTransposed = kSumsOverRows;
+  u32 address;
+
+  // The wgmma descriptor of the `slice`th 16 summed indices.
+  JAX_GQA_INLINE u64 descriptor(int slice) const {
+    constexpr u64 kSwizzle128 = u64(1) << 62, kEightRowStride = u64(1024 >> 4) << 32;
+    constexpr u32 kChunkStride = (kSumsOverRows ? kChunkBytes >> 4 : 1) << 16;
+    const u32 offset = kSumsOverRows ? slice * 16 * 128 : slice / 4 * kChunkBytes + slice % 4 * 32;
+    return kSwizzle128 | kEightRowStride | ((address >> 4) + (kChunkStride + (offset >> 4)));
+  }
+};
+
+// Stored in chunks of 64 channels. Within a row's 128 bytes, 16-byte unit u lies at u ^ (row % 8),
+// which spreads a column over all banks.
+template <int kRows, int kChannels>
+class alignas(1024) SharedTile {
+ public:
+  static constexpr int kChunks = (kChannels + kChunkChannels - 1) / kChunkChannels;
+  static constexpr int kChunkBytes = kRows * 128;
+
+  JAX_GQA_INLINE SharedOperand<kChunkBytes, false> over_channels(int first_row = 0) const {
+    return {address(0) + first_row * 128};
+  }
+  JAX_GQA_INLINE SharedOperand<kChunkBytes, true> over_rows(int first_chunk = 0) const {
+    return {address(first_chunk)};
+  }
+
+  // `done` must expect sizeof(*this) bytes.
+  JAX_GQA_INLINE void load(const RowAddress& from, Barrier& done) {
+    JAX_GQA_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      load_box(address(chunk), from, chunk * kChunkChannels, done);
+    }
+  }
+
+  JAX_GQA_INLINE static void prefetch(const RowAddress& from) {
+    JAX_GQA_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) prefetch_box(from, chunk * kChunkChannels);
+  }
+
+  JAX_GQA_INLINE void store(const RowAddress& to) const {
+    JAX_GQA_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      store_box(to, chunk * kChunkChannels, address(chunk));
+    }
+    commit_stores();
+  }
+
+  // A warp writes the 16 rows from `first_row`, a multiple of 8.
+  JAX_GQA_INLINE void write_rows(int first_row, const PackedFragment<kChannels>& rows) {
+    JAX_GQA_UNROLL
+    for (int slice = 0; slice < kChannels / 16; ++slice) {
+      store_matrices(lane_address(first_row, slice), &rows.words[4 * slice]);
+    }
+  }
+
+ private:
+  JAX_GQA_INLINE u32 address(int chunk) const {
+    return shared_address(bytes_) + chunk * kChunkBytes;
+  }
+
+  // The tile's alignment lets one XOR move from slice to slice, so only `first` takes a register.
+  JAX_GQA_INLINE u32 lane_address(int first_row, int slice) const {
+    const u32 first =
+        address(0) + (first_row + lane() % 16) * 128 + (lane() / 16 ^ lane() % 8) * 16;
+    return (first ^ slice % 4 * 32) + slice / 4 * kChunkBytes;
+  }
+
+  u8 bytes_[kChunks * kChunkBytes];
+};
+
+}  // namespace jax_gqa

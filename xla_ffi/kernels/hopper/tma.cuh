@@ -1,0 +1,60 @@
+// The copy engine. One thread issues a copy; loads report to a barrier, stores to that thread.
+#pragma once
+
+#include "params.h"
+#include "pipeline.cuh"
+
+namespace jax_gqa {
+
+// A row of one head of an array.
+struct RowAddress {
+  const TensorMap& map;
+  int batch, head, shift, shifted_row;
+
+  // The array has `rows` rows, of which this sequence fills `length`. See TensorMap.
+  JAX_GQA_INLINE RowAddress(const TensorMap& map, int batch, int head, int row, int length,
+                            int rows)
+      : map(map), batch(batch), head(head), shift(length), shifted_row(rows - length + row) {}
+};
+
+JAX_GQA_INLINE void load_box(u32 destination, const RowAddress& from, int channel, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2,%3,%4,%5,%6}], [%7];" ::"r"(destination),
+      "l"(&from.map), "r"(channel), "r"(from.shifted_row), "r"(from.shift), "r"(from.head),
+      "r"(from.batch), "r"(done.address())
+      : "memory");
+}
+
+JAX_GQA_INLINE void prefetch_box(const RowAddress& from, int channel) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&from.map),
+      "r"(channel), "r"(from.shifted_row), "r"(from.shift), "r"(from.head), "r"(from.batch));
+}
+
+JAX_GQA_INLINE void store_box(const RowAddress& to, int channel, u32 source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4,%5}], [%6];" ::"l"(
+          &to.map),
+      "r"(channel), "r"(to.shifted_row), "r"(to.shift), "r"(to.head), "r"(to.batch), "r"(source)
+      : "memory");
+}
+
+template <class Record>
+JAX_GQA_INLINE void load_record(Record& destination, const Record* source, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&destination)),
+      "l"(source), "n"(sizeof(Record)), "r"(done.address())
+      : "memory");
+}
+
+JAX_GQA_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last `kPending` commits have left shared memory.
+template <int kPending>
+JAX_GQA_INLINE void wait_for_stores_to_leave() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace jax_gqa

@@ -1,0 +1,65 @@
+// Who a thread is, and what a warp does together.
+#pragma once
+
+#include "../common/base.h"
+
+namespace jax_gqa {
+
+constexpr u32 kAllLanes = ~0u;
+constexpr int kWarpgroupThreads = 128;
+
+// Tells the compiler that all lanes hold the same value, so it may use a uniform register.
+template <class Word>
+JAX_GQA_INLINE Word uniform(Word value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+JAX_GQA_INLINE int lane() { return threadIdx.x % 32; }
+JAX_GQA_INLINE int warp_in_group() { return uniform(threadIdx.x / 32 % 4); }
+JAX_GQA_INLINE int warpgroup() { return uniform(threadIdx.x / kWarpgroupThreads); }
+
+// True in one lane of a converged warp, the same one each time.
+JAX_GQA_INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+// A quad is the four lanes that share a row of a fragment.
+JAX_GQA_INLINE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+JAX_GQA_INLINE float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// Word i of the quad's lane j becomes word j of its lane i.
+JAX_GQA_INLINE void quad_transpose(u32 (&words)[4]) {
+  JAX_GQA_UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane() & bit;
+    JAX_GQA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 received = __shfl_xor_sync(kAllLanes, upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? received : words[i];
+      words[i + bit] = upper ? words[i + bit] : received;
+    }
+  }
+}
+
+// Gives this warpgroup's threads `kCount` registers each, from or to the block's pool.
+template <int kCount>
+JAX_GQA_INLINE void set_registers() {
+  constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+  if constexpr (kCount > kAtLaunch) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+  }
+}
+
+}  // namespace jax_gqa
