@@ -25,6 +25,11 @@ std::string describe(ffi::DataType type, const Sizes& sizes) {
   return text + "]";
 }
 
+void require_float(ffi::DataType type, const char* name) {
+  require(type == ffi::BF16 || type == ffi::F16 || type == ffi::F32 || type == ffi::F64,
+          std::string(name) + " must be bfloat16, float16, float32 or float64");
+}
+
 enum class Side { kOperand, kResult };
 
 // Takes the sizes from query, key and value, and holds every other buffer to them.
@@ -49,8 +54,8 @@ class Decoder {
     checked_size(shape.heads(), "the number of heads");
 
     type = frame.operand("query").element_type();
-    require(type == ffi::BF16 || type == ffi::F16 || type == ffi::F32 || type == ffi::F64,
-            "query must be bfloat16, float16, float32 or float64");
+    require_float(type, "query");
+    wide = type == ffi::F64 ? ffi::F64 : ffi::F32;
   }
 
   // A dense buffer [..., K, *trailing].
@@ -70,8 +75,23 @@ class Decoder {
     return buffer.untyped_data();
   }
 
+  template <class Element>
+  const Element* optional(const char* name, ffi::DataType wanted_type,
+                          std::initializer_list<int64_t> trailing) const {
+    if (!frame_.has(name)) return nullptr;
+    return static_cast<const Element*>(dense(Side::kOperand, name, wanted_type, trailing));
+  }
+
   void* statistic(Side side, const char* name) const {
-    return dense(side, name, type == ffi::F64 ? ffi::F64 : ffi::F32, {shape.group, shape.queries});
+    return dense(side, name, wide, {shape.group, shape.queries});
+  }
+
+  Broadcast per_score(const ffi::AnyBuffer& buffer, const char* name) const {
+    const Broadcast array = decode_broadcast(frame_, buffer, name);
+    require((array.rows == 1 || array.rows == shape.queries) &&
+                (array.columns == 1 || array.columns == shape.keys),
+            std::string(name) + " must be broadcastable to [queries, keys]");
+    return array;
   }
 
   Strided per_query(Side side, const char* name, int channels) const {
@@ -85,7 +105,7 @@ class Decoder {
   }
 
   AttentionShape shape;
-  ffi::DataType type;
+  ffi::DataType type, wide;
 
  private:
   // The FFI does not report layouts, so the call lists the buffers that are [batch, row, head].
@@ -100,9 +120,32 @@ class Decoder {
   std::vector<int64_t> leading_;
 };
 
-AttentionCall decode_shared(const CallFrame& frame, const Decoder& decoder, Side output_side) {
+void decode_score_terms(const CallFrame& frame, const Decoder& decoder, AttentionInputs& call) {
   const AttentionShape& shape = decoder.shape;
-  AttentionCall call{};
+  call.scale = frame.attribute<double>("scale");
+  call.scales = decoder.optional<void>("scale", decoder.wide, {});
+  call.softcap = frame.attribute<double>("softcap");
+  if (frame.has("bias")) {
+    call.bias = decoder.per_score(frame.operand("bias"), "bias");
+    call.bias_type = frame.operand("bias").element_type();
+    require_float(call.bias_type, "bias");
+  }
+  call.slopes = decoder.optional<void>("slopes", decoder.wide, {shape.group});
+  call.query_offsets = decoder.optional<int>("query_offset", ffi::S32, {});
+  require(!call.slopes == !call.query_offsets, "slopes and query_offset go together");
+  if (frame.has("mask")) {
+    call.mask = decoder.per_score(frame.operand("mask"), "mask");
+    require(frame.operand("mask").element_type() == ffi::PRED, "mask must be bool");
+  }
+  call.query_segments = decoder.optional<int>("query_segments", ffi::S32, {shape.queries});
+  call.key_segments = decoder.optional<int>("key_segments", ffi::S32, {shape.keys});
+  require(!call.query_segments == !call.key_segments, "query and key segments go together");
+}
+
+template <class Call>
+Call decode_inputs(const CallFrame& frame, const Decoder& decoder, Side statistics_side) {
+  const AttentionShape& shape = decoder.shape;
+  Call call{};
   call.type = decoder.type;
   call.shape = shape;
   call.query = decoder.per_query(Side::kOperand, "query", shape.head_dim);
@@ -110,37 +153,80 @@ AttentionCall decode_shared(const CallFrame& frame, const Decoder& decoder, Side
   call.value = decoder.per_key(Side::kOperand, "value", shape.value_dim);
   call.bounds = static_cast<const Bounds*>(
       decoder.dense(Side::kOperand, "bounds", ffi::S32, {sizeof(Bounds) / 4}));
-  call.scale = frame.attribute<double>("scale");
   call.dropout = {255, 1.0f};
-  if (frame.has("stream")) {
-    call.stream = static_cast<const DropoutStream*>(decoder.dense(
-        Side::kOperand, "stream", ffi::U32, {shape.group, sizeof(DropoutStream) / 4}));
+  call.stream =
+      decoder.optional<DropoutStream>("stream", ffi::U32, {shape.group, sizeof(DropoutStream) / 4});
+  if (call.stream) {
     call.dropout = {frame.attribute<uint32_t>("dropout_threshold"),
                     frame.attribute<float>("dropout_rescale")};
     require(call.dropout.threshold <= 255, "dropout_threshold must be a byte");
   }
-  call.output = decoder.per_query(output_side, "output", shape.value_dim);
-  call.row_max = decoder.statistic(output_side, "row_max");
-  call.log_sum = decoder.statistic(output_side, "log_sum");
+  decode_score_terms(frame, decoder, call);
+  call.row_max = decoder.statistic(statistics_side, "row_max");
+  call.log_sum = decoder.statistic(statistics_side, "log_sum");
   return call;
 }
 
 }  // namespace
 
+Broadcast decode_broadcast(const CallFrame& frame, const ffi::AnyBuffer& buffer, const char* name) {
+  const auto full = frame.operand("query").dimensions(), sizes = buffer.dimensions();
+  const size_t rank = full.size();
+  require(sizes.size() == rank, std::string(name) + " must have query's number of axes");
+  Broadcast array{buffer.untyped_data(),
+                  checked_size(sizes[rank - 2], name),
+                  checked_size(sizes[rank - 1], name),
+                  1,
+                  {1}};
+  i64 heads = 1;
+  for (size_t axis = rank - 2; axis-- > 0;) {
+    require(sizes[axis] == 1 || sizes[axis] == full[axis],
+            std::string(name) + " must be broadcastable to query's batch and head axes");
+    heads = checked_size(heads * full[axis], "batch x heads");
+    if (full[axis] == 1) continue;
+    if ((sizes[axis] == 1) != (array.run_count % 2 == 0)) {
+      require(array.run_count < Broadcast::kMaxRuns,
+              std::string(name) + " alternates too often between shared and full batch axes");
+      array.runs[array.run_count++] = 1;
+    }
+    array.runs[array.run_count - 1] *= full[axis];
+  }
+  return array;
+}
+
 AttentionCall decode_forward(const CallFrame& frame) {
-  return decode_shared(frame, Decoder(frame), Side::kResult);
+  const Decoder decoder(frame);
+  auto call = decode_inputs<AttentionCall>(frame, decoder, Side::kResult);
+  call.sinks = decoder.optional<void>("sinks", decoder.wide, {decoder.shape.group});
+  call.output = decoder.per_query(Side::kResult, "output", decoder.shape.value_dim);
+  return call;
 }
 
 AttentionGradCall decode_backward(const CallFrame& frame) {
   const Decoder decoder(frame);
   const AttentionShape& shape = decoder.shape;
-  AttentionGradCall call{};
-  static_cast<AttentionCall&>(call) = decode_shared(frame, decoder, Side::kOperand);
+  auto call = decode_inputs<AttentionGradCall>(frame, decoder, Side::kOperand);
+  call.output = decoder.per_query(Side::kOperand, "output", shape.value_dim);
   call.output_grad = decoder.per_query(Side::kOperand, "output_grad", shape.value_dim);
   if (frame.has("lse_grad")) call.lse_grad = decoder.statistic(Side::kOperand, "lse_grad");
   call.query_grad = decoder.per_query(Side::kResult, "query_grad", shape.head_dim);
   call.key_grad = decoder.per_key(Side::kResult, "key_grad", shape.head_dim);
   call.value_grad = decoder.per_key(Side::kResult, "value_grad", shape.value_dim);
+  if (call.scales) call.scale_grad = decoder.statistic(Side::kResult, "scale_grad");
+  return call;
+}
+
+ScoreGradCall decode_score_grad(const CallFrame& frame) {
+  const Decoder decoder(frame);
+  auto call = decode_inputs<ScoreGradCall>(frame, decoder, Side::kOperand);
+  call.output_grad = decoder.per_query(Side::kOperand, "output_grad", decoder.shape.value_dim);
+  call.delta = decoder.statistic(Side::kOperand, "delta");
+  call.of_slopes = frame.attribute<bool>("of_slopes");
+  require(call.slopes || !call.of_slopes, "the slopes' gradient needs slopes");
+  call.sums = decoder.per_score(frame.result("score_grad"), "score_grad");
+  require(call.sums.columns == decoder.shape.keys, "score_grad needs a column for each key");
+  call.sums_type = frame.result("score_grad").element_type();
+  require_float(call.sums_type, "score_grad");
   return call;
 }
 

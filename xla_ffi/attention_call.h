@@ -3,6 +3,7 @@
 #pragma once
 
 #include "call_frame.h"
+#include "kernels/common/broadcast.h"
 #include "kernels/common/philox.h"
 #include "kernels/common/visibility.h"
 
@@ -21,33 +22,70 @@ struct AttentionShape {
   i64 heads() const { return i64(kv_heads) * group; }
 };
 
-// Statistics are float64 for float64 inputs, else float32, laid out [batch, heads, queries].
-// A row's log-sum-exp is row_max + log_sum. They are kept apart because the sum loses log_sum
-// when scores are huge. row_max may lag the true maximum by a few units. A row that sees no key
-// has row_max = -inf and log_sum = 0.
-struct AttentionCall {
+// "Wide" arrays are float64 for float64 inputs, else float32. Optional arrays are null when absent.
+//
+// With p = i + query_offset, the score of query i and key j is
+//   cap(scale * q.k) + bias - slope * |p - j|,   cap(x) = softcap * tanh(x / softcap).
+// It is hidden unless the bounds, the mask and the segments all allow it.
+//
+// A row's log-sum-exp is row_max + log_sum, sink included. They are kept apart because the sum
+// loses log_sum when scores are huge. row_max may lag the true maximum by a few units. A row that
+// sees no key has row_max = -inf and log_sum = 0, sink or not.
+struct AttentionInputs {
   ffi::DataType type;
   AttentionShape shape;
   Strided query, key, value;
   const Bounds* bounds;         // [batch, kv_heads]
-  const DropoutStream* stream;  // [batch, heads], or null without dropout
+  const DropoutStream* stream;  // optional [batch, heads]
   DropoutRule dropout;
-  double scale;
 
-  // Written by the forward pass, read by the backward pass.
-  Strided output;
+  double scale;
+  const void* scales;  // optional wide [batch, kv_heads]; replaces `scale`
+  double softcap;      // 0 for none
+  Broadcast bias;      // optional
+  ffi::DataType bias_type;
+  const void* slopes;        // optional wide [batch, heads]
+  const int* query_offsets;  // [batch, kv_heads], with slopes; within 2^30 of 0
+
+  Broadcast mask;  // optional; a byte for each score, 0 to hide it
+  // Optional [batch, kv_heads, queries] and [batch, kv_heads, keys]. Equal ids see each other.
+  // Padding, whose rows may hold NaN, is -1 among queries and -2 among keys.
+  const int* query_segments;
+  const int* key_segments;
+
+  // Wide [batch, heads, queries]. Written by the forward pass, read by the others.
   void* row_max;
   void* log_sum;
 };
 
-struct AttentionGradCall : AttentionCall {
-  Strided output_grad;
-  const void* lse_grad;  // like the statistics, or null
-  Strided query_grad, key_grad, value_grad;
+struct AttentionCall : AttentionInputs {
+  const void* sinks;  // optional wide [batch, heads]; only the forward pass needs them
+  Strided output;     // written by the forward pass, read by the backward pass
 };
 
-// Both throw std::invalid_argument when the buffers disagree.
+struct AttentionGradCall : AttentionCall {
+  Strided output_grad;
+  const void* lse_grad;  // optional, like the statistics
+  Strided query_grad, key_grad, value_grad;
+  void* scale_grad;  // with `scales`: each row's share of its gradient, like the statistics
+};
+
+// Sums the scores' gradient, weight * (the weight's gradient - delta), over the heads that share a
+// slice of `sums`, and over the queries if it has one row. It always has a column for each key.
+struct ScoreGradCall : AttentionInputs {
+  Strided output_grad;
+  const void* delta;  // like the statistics
+  bool of_slopes;     // multiply each term by -|p - j|
+  Broadcast sums;
+  ffi::DataType sums_type;
+};
+
+// All throw std::invalid_argument when the buffers disagree.
 AttentionCall decode_forward(const CallFrame& frame);
 AttentionGradCall decode_backward(const CallFrame& frame);
+ScoreGradCall decode_score_grad(const CallFrame& frame);
+
+// A buffer [..., K, G, rows, columns] in which any of the query's leading axes may have size 1.
+Broadcast decode_broadcast(const CallFrame& frame, const ffi::AnyBuffer& buffer, const char* name);
 
 }  // namespace jax_gqa

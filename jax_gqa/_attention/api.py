@@ -1,13 +1,22 @@
 """`jax_gqa.attention`."""
 
 import functools
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_gqa._attention import arguments, autodiff, bounds, buffers, dropout, plain
+from jax_gqa._attention import (
+    arguments,
+    autodiff,
+    bounds,
+    buffers,
+    dropout,
+    plain,
+    score_terms,
+    segments,
+)
 from jax_gqa._attention.description import Description
 
 
@@ -15,8 +24,10 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
@@ -24,22 +35,35 @@ def attention(
     implementation: Literal["native", "cudnn", "xla"] | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
+    query_segment_ids: ArrayLike | None = None,
+    key_value_segment_ids: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     dropout_seed: ArrayLike | None = None,
     dropout_offset: ArrayLike = 0,
     broadcast_dropout: bool = False,
+    reproducible: bool = False,
 ) -> Any:
-    """Fused grouped-query attention: `dropout(softmax(scale * query @ key.T)) @ value`.
+    """Fused grouped-query attention: `dropout(softmax(scores)) @ value`.
 
-    Neither the scores nor the dropout mask are stored; the backward pass regenerates both.
-    A row that sees no key has output 0, gradients 0 and log-sum-exp -inf.
+    With p = i + query_offset, the score of query i and key j in head n is
+
+        cap(scale * query[i] . key[j]) + bias[n, i, j] - alibi_slopes[n] * |p - j|
+
+    where cap(x) = softcap * tanh(x / softcap). Hidden keys are then left out. Neither the scores
+    nor the dropout mask are stored; the backward pass regenerates both. A row that sees no key has
+    output 0, gradients 0 and log-sum-exp -inf (or its sink).
 
     Args:
         query: [B, T, N, D], with any number of batch axes.
         key: [B, S, K, D]. N is a multiple of K, and head n reads KV head n // (N / K).
         value: [B, S, K, Dv].
-        scale: Defaults to 1 / sqrt(D).
+        bias: Floats broadcastable to [B, N, T, S]. -inf hides a key. It has a gradient.
+        mask: Bools broadcastable to [B, N, T, S], True where a key is visible.
+        scale: Defaults to 1 / sqrt(D). If traced, it has a gradient.
         is_causal: Query i sees key j only if j <= i + query_offset.
         query_seq_lengths: [B]. Later rows are padding, and may hold anything.
         key_value_seq_lengths: [B]. Later keys and values are padding, and may hold anything.
@@ -51,11 +75,18 @@ def attention(
             (float64 for float64). It has a gradient.
         query_offset: An int or [B]: the key position of query 0. Use S - T to align the last
             query with the last key.
+        query_segment_ids: [B, T] integers. A query sees only keys of its own id. A negative id
+            marks padding, which may hold anything.
+        key_value_segment_ids: [B, S]. Defaults to the query's ids when T = S.
+        softcap: A positive number that bounds the scaled products.
+        sinks: [N] logits that join the softmax's denominator only. They have a gradient.
+        alibi_slopes: [N]. They have a gradient.
         dropout_rate: At least 0 and below 1, in steps of 1/256.
         dropout_rng: A JAX key. Give this or `dropout_seed`, and a fresh one each step.
         dropout_seed: A 64-bit seed: an int, an integer scalar or uint32[2].
         dropout_offset: Where in the seed's stream to start. A call uses 64 * B * N offsets.
         broadcast_dropout: Use one mask for all of batch and heads.
+        reproducible: Make gradients bit-identical from run to run. The output always is.
 
     Returns:
         The output [B, T, N, Dv], or (output, log-sum-exp).
@@ -71,26 +102,41 @@ def attention(
     value = arguments.float_array("value", value)
     sizes = arguments.sizes_of(query, key, value)
     chosen = arguments.implementation_name(implementation)
+    wide = buffers.statistic_dtype(query.dtype)
+    tables: dict[str, arguments.AnyArray] = {}
+    if isinstance(scale, jax.core.Tracer):
+        tables["scale"], scale = score_terms.scale_table(cast(jax.Array, scale), sizes, wide), None
     description = Description(
         scale=sizes.head_dim**-0.5 if scale is None else arguments.static_number("scale", scale),
+        softcap=score_terms.checked_softcap(softcap),
+        reproducible=arguments.flag("reproducible", reproducible),
         dropout_rate=dropout.checked_rate(dropout_rate),
         returns_lse=arguments.flag("return_residual", return_residual),
         native_only=chosen == "native",
         precision=jax.default_matmul_precision.value,
     )
-    tables = {
-        "bounds": bounds.make_bounds(
-            sizes,
-            is_causal=is_causal,
-            query_offset=query_offset,
-            local_window_size=local_window_size,
-            query_seq_lengths=query_seq_lengths,
-            key_value_seq_lengths=key_value_seq_lengths,
-        )
-    }
+    tables["bounds"] = bounds.make_bounds(
+        sizes,
+        is_causal=is_causal,
+        query_offset=query_offset,
+        local_window_size=local_window_size,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+    )
+    if bias is not None:
+        tables["bias"] = score_terms.bias_array(bias, sizes, wide)
+    if mask is not None:
+        tables["mask"] = score_terms.mask_array(mask, sizes)
+    if query_segment_ids is not None or key_value_segment_ids is not None:
+        tables |= segments.make_segments(query_segment_ids, key_value_segment_ids, sizes)
+    if sinks is not None:
+        tables["sinks"] = score_terms.head_table("sinks", sinks, sizes, wide)
+    if alibi_slopes is not None:
+        tables["slopes"] = score_terms.head_table("alibi_slopes", alibi_slopes, sizes, wide)
+        tables["query_offset"] = score_terms.offset_table(query_offset, sizes)
     if description.dropout_rate > 0:
         tables["stream"] = dropout.make_stream(
-            (*sizes.batch, sizes.kv_heads, sizes.heads // sizes.kv_heads),
+            (*sizes.batch, sizes.kv_heads, sizes.group),
             dropout_rng=dropout_rng,
             dropout_seed=dropout_seed,
             dropout_offset=dropout_offset,
@@ -98,6 +144,13 @@ def attention(
         )
     output, lse = _attend(query, key, value, tables, description, in_plain_jax=chosen == "xla")
     return (output, lse) if description.returns_lse else output
+
+
+def _sink_for_empty_rows(lse: jax.Array, arrays: buffers.Arrays) -> jax.Array:
+    sinks = arrays["sinks"][..., None]
+    real = buffers.real_rows(arrays, "query")[..., None, :]
+    # Whatever gradient a padding row brings must not reach the sink.
+    return jnp.where(lse == -jnp.inf, jnp.where(real, sinks, jax.lax.stop_gradient(sinks)), lse)
 
 
 @functools.partial(jax.jit, static_argnames=("description", "in_plain_jax"))
@@ -109,10 +162,6 @@ def _attend(
     description: Description,
     in_plain_jax: bool,
 ) -> autodiff.OutputAndLse:
-    if query.size == 0 or key.size == 0:
-        wide = buffers.statistic_dtype(query.dtype)
-        output = jnp.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
-        return output, jnp.full(query.shape[:-1], -jnp.inf, wide)
     # On a GPU these transposes move nothing: the kernels' operand layouts undo them.
     arrays = {
         "query": buffers.group_heads(query, kv_heads=key.shape[-2]),
@@ -120,10 +169,17 @@ def _attend(
         "value": jnp.swapaxes(value, -3, -2),
         **tables,
     }
-    if in_plain_jax:
+    lse: jax.Array | None
+    if query.size == 0 or key.size == 0:
+        rows = arrays["query"].shape[:-1]
+        output = jnp.zeros((*rows, value.shape[-1]), query.dtype)
+        lse = jnp.full(rows, -jnp.inf, buffers.statistic_dtype(query.dtype))
+    elif in_plain_jax:
         output, lse = autodiff.public_results(plain.forward(arrays, description), description)
     else:
         output, lse = autodiff.fused_attention(arrays, description)
     if lse is not None:
+        if "sinks" in arrays:
+            lse = _sink_for_empty_rows(lse, arrays)
         lse = buffers.ungroup_heads(lse[..., None])[..., 0]
     return buffers.ungroup_heads(output), lse

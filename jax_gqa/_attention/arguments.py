@@ -27,6 +27,10 @@ class Sizes:
     kv_heads: int
     head_dim: int
 
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
 
 def array_module(*arrays: AnyArray, shape: tuple[int, ...] = ()) -> ModuleType:
     """NumPy if it can handle all of `arrays` and make a result of `shape`, else jax.numpy."""
@@ -51,6 +55,23 @@ def float_array(name: str, value: Any) -> jax.Array:
             f"got {describe(value)}"
         )
     return jnp.asarray(value)
+
+
+def _from_list(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        with contextlib.suppress(TypeError, ValueError):  # such as a ragged list; refused later
+            return array_module(*jax.tree.leaves(value)).asarray(value)
+    return value
+
+
+def array_of(name: str, value: Any, what: str, *kinds: type) -> AnyArray:
+    """An array, a scalar or nested lists, whose type is among `kinds`."""
+    array = np.asarray(value) if isinstance(value, numbers.Real | np.generic) else _from_list(value)
+    if not isinstance(array, np.ndarray | jax.Array) or not any(
+        jnp.issubdtype(array.dtype, kind) for kind in kinds
+    ):
+        raise TypeError(f"{name} must be an array of {what}; got {describe(value)}")
+    return array
 
 
 def sizes_of(query: jax.Array, key: jax.Array, value: jax.Array) -> Sizes:
@@ -109,9 +130,7 @@ def per_sequence_integers(name: str, value: Any, batch: tuple[int, ...]) -> AnyA
     """One integer for the whole batch, or one for each sequence."""
     if is_integer(value):
         return np.asarray(min(max(int(value), -(2**63)), 2**63 - 1), np.int64)
-    if isinstance(value, list | tuple):
-        with contextlib.suppress(TypeError, ValueError):  # such as a ragged list; refused below
-            value = array_module(*jax.tree.leaves(value)).asarray(value)
+    value = _from_list(value)
     if not isinstance(value, np.ndarray | jax.Array) or not (
         jnp.issubdtype(value.dtype, jnp.integer) or value.size == 0
     ):
@@ -121,6 +140,20 @@ def per_sequence_integers(name: str, value: Any, batch: tuple[int, ...]) -> AnyA
     if value.shape not in ((), batch):
         raise ValueError(f"{name} must be a scalar or have shape {batch}; got {value.shape}")
     return value if value.size else np.zeros(value.shape, np.int32)
+
+
+def shift_and_clip(values: AnyArray, shift: int, low: int, high: int) -> AnyArray:
+    """clip(values + shift, low, high) as int32, exact for any integer type and any shift."""
+    limits = jnp.iinfo(values.dtype)
+    if low - shift > limits.max:
+        return np.asarray(low, np.int32)
+    if high - shift < limits.min:
+        return np.asarray(high, np.int32)
+    xp = array_module(values)
+    edges = np.array([max(low - shift, limits.min), min(high - shift, limits.max)], values.dtype)
+    # Both terms may wrap around in 32 bits. Their sum is in range, so the wraps cancel.
+    wrapped_shift = np.array(shift % 2**32, np.uint32).astype(np.int32)
+    return xp.add(xp.clip(values, *edges).astype(np.int32), wrapped_shift)
 
 
 def window_sides(value: Any) -> tuple[int | None, int | None]:

@@ -6,7 +6,7 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_gqa._attention import primitives
+from jax_gqa._attention import buffers, gradients, primitives
 from jax_gqa._attention.buffers import Arrays
 from jax_gqa._attention.description import Description
 
@@ -34,9 +34,8 @@ def _backward(
     arrays = {**saved, "output_grad": output_grad}
     if lse_grad is not None:
         arrays["lse_grad"] = lse_grad
-    grads = primitives.backward(arrays, description)
-    inputs = (name for name in saved if name not in primitives.forward.results)
-    return ({name: grads.get(f"{name}_grad") for name in inputs},)
+    grads = gradients.of_inputs(arrays, description)
+    return ({name: grads.get(name) for name in saved if name not in buffers.FORWARD_RESULTS},)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

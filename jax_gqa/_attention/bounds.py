@@ -6,25 +6,10 @@ kernel serves every combination.
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jax_gqa._attention import arguments
 from jax_gqa._attention.arguments import AnyArray, Sizes
-
-
-def _shift_and_clip(values: AnyArray, shift: int, low: int, high: int) -> AnyArray:
-    """clip(values + shift, low, high) as int32, exact for any integer type and any shift."""
-    limits = jnp.iinfo(values.dtype)
-    if low - shift > limits.max:
-        return np.asarray(low, np.int32)
-    if high - shift < limits.min:
-        return np.asarray(high, np.int32)
-    xp = arguments.array_module(values)
-    edges = np.array([max(low - shift, limits.min), min(high - shift, limits.max)], values.dtype)
-    # Both terms may wrap around in 32 bits. Their sum is in range, so the wraps cancel.
-    wrapped_shift = np.array(shift % 2**32, np.uint32).astype(np.int32)
-    return xp.add(xp.clip(values, *edges).astype(np.int32), wrapped_shift)
 
 
 def make_bounds(
@@ -46,10 +31,10 @@ def make_bounds(
         lengths = arguments.per_sequence_integers(
             name, full if given is None else given, sizes.batch
         )
-        return _shift_and_clip(lengths, 0, 0, full)
+        return arguments.shift_and_clip(lengths, 0, 0, full)
 
     def diagonal(shift: int) -> AnyArray:
-        return _shift_and_clip(offset, shift, -sizes.queries, sizes.keys)
+        return arguments.shift_and_clip(offset, shift, -sizes.queries, sizes.keys)
 
     fields = (
         length("query_seq_lengths", query_seq_lengths, sizes.queries),

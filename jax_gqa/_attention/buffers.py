@@ -5,10 +5,12 @@ xla_ffi/attention_call.h is the other side of this contract.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 Arrays = Mapping[str, jax.Array]
@@ -20,8 +22,18 @@ AXES: dict[str, tuple[str, ...]] = {
     "value": ("S", "Dv"),
     "bounds": ("bound",),  # see bounds.py
     "stream": ("G", "word"),  # see dropout.py; absent without dropout
+    # Each of these is absent unless the caller gave it; see score_terms.py and segments.py.
+    "scale": (),
+    "bias": ("G", "T", "S"),
+    "slopes": ("G",),
+    "query_offset": (),  # with slopes
+    "mask": ("G", "T", "S"),
+    "query_segments": ("T",),
+    "key_segments": ("S",),
+    "sinks": ("G",),
     "output": ("G", "T", "Dv"),
-    # The log-sum-exp in two parts, because their sum loses log_sum when scores are huge.
+    # The log-sum-exp in two parts, because their sum loses log_sum when scores are huge. A row that
+    # sees no key has row_max = -inf, even with a sink.
     "row_max": ("G", "T"),
     "log_sum": ("G", "T"),
     "output_grad": ("G", "T", "Dv"),
@@ -29,16 +41,55 @@ AXES: dict[str, tuple[str, ...]] = {
     "query_grad": ("G", "T", "D"),
     "key_grad": ("S", "D"),
     "value_grad": ("S", "Dv"),
+    "scale_grad": ("G", "T"),  # each row's share; present with `scale`
+    "delta": ("G", "T"),  # see delta_of
+    "score_grad": ("G", "T", "S"),
+    # What the Hopper kernels take in place of mask and segments; see hopper_operands.py.
+    "mask_bits": ("G", "mask_row", "mask_word"),
+    "row_ids": ("padded_row",),
+    "column_ids": ("padded_column",),
+    "row_summaries": ("row_tile", "summary"),
+    "column_summaries": ("column_block", "summary"),
 }
+
+# Any axis of these, leading ones included, may have size 1 and stand for all.
+BROADCAST = ("bias", "mask", "mask_bits", "score_grad")
 
 FORWARD_RESULTS = ("output", "row_max", "log_sum")
 DIFFERENTIABLE = ("query", "key", "value")
-BACKWARD_RESULTS = tuple(f"{name}_grad" for name in DIFFERENTIABLE)
 
 
 def statistic_dtype(dtype: DTypeLike) -> np.dtype:
     """The type of sums and row statistics for inputs of `dtype`."""
     return np.dtype(jnp.float64 if np.dtype(dtype) == jnp.float64 else jnp.float32)
+
+
+def delta_of(arrays: Arrays) -> jax.Array:
+    """What the softmax's derivative subtracts from each weight's gradient; 0 for an empty row."""
+    sees_keys = arrays["row_max"] != -jnp.inf
+    wide = arrays["row_max"].dtype
+    output_grad = jnp.where(sees_keys[..., None], arrays["output_grad"], 0).astype(wide)
+    delta = (output_grad * arrays["output"].astype(wide)).sum(axis=-1)
+    return delta - jnp.where(sees_keys, arrays["lse_grad"], 0) if "lse_grad" in arrays else delta
+
+
+def real_rows(arrays: Arrays, side: str) -> jax.Array:
+    """bool [..., K, T] for "query" or [..., K, S] for "key": False for padding."""
+    length = arrays["bounds"][..., 0 if side == "query" else 1, None]
+    shape = (*[1] * (length.ndim - 1), arrays[side].shape[-2])
+    inside = lax.broadcasted_iota(np.int32, shape, length.ndim - 1) < length
+    segments = arrays.get(f"{side}_segments")
+    return inside if segments is None else inside & (segments >= 0)
+
+
+def score_grad_shape(query: Any, key: Any, summed_axes: tuple[int, ...]) -> tuple[int, ...]:
+    full = (*query.shape[:-1], key.shape[-2])
+    return tuple(1 if axis in summed_axes else full[axis] for axis in range(-len(full), 0))
+
+
+def score_grad_dtype(query: Any, bias: Any, summed_axes: tuple[int, ...]) -> np.dtype:
+    """Sums over queries are summed further, so they stay wide."""
+    return statistic_dtype(query.dtype) if -2 in summed_axes else bias.dtype
 
 
 def group_heads(tokens: jax.Array, kv_heads: int) -> jax.Array:

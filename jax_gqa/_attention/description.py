@@ -7,8 +7,14 @@ import dataclasses
 class Description:
     """What is fixed at trace time. Everything else travels in the arrays of buffers.py."""
 
-    scale: float
+    scale: float  # unused if there is a `scale` array
+    softcap: float | None = None
     dropout_rate: float = 0.0
     returns_lse: bool = False
+    reproducible: bool = False
     native_only: bool = False  # raise instead of falling back to plain JAX
     precision: str | None = None  # jax.default_matmul_precision at the call
+
+    # For the score_grad pass, which sums the scores' gradient [..., K, G, T, S] over some axes.
+    summed_axes: tuple[int, ...] = ()  # counted from the end; never the keys
+    of_slopes: bool = False  # each term is first multiplied by -|p - j|

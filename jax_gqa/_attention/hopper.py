@@ -34,6 +34,9 @@ def require_support(dtype: DTypeLike, head_dim: int, value_dim: int) -> None:
 def _variant(call: Call) -> traits.Variant:
     key, value = call.operands["key"], call.operands["value"]
     require_support(key.dtype, key.shape[-1], value.shape[-1])
+    extras = call.operands.keys() & {"scale", "bias", "slopes", "mask", "key_segments", "sinks"}
+    if extras or call.description.softcap or call.description.reproducible:
+        raise NoKernelError("the GPU kernels do not take these options")
     return traits.Variant(
         bfloat16=key.dtype != np.float16,
         head_dim=key.shape[-1],
@@ -51,7 +54,7 @@ def plan(call: Call) -> Plan:
     variant = _variant(call)
     workspaces = {"claimed": 1}
     layout: traits.Traits
-    if call.direction == "forward":
+    if call.kind == "forward":
         layout = traits.forward_traits(variant)
     else:
         layout = traits.backward_traits(variant)

@@ -42,7 +42,7 @@ def _plan(platform: str | None, call: Call) -> Plan:
 def _token_major_layout(name: str, rank: int) -> list[int] | None:
     """Minor to major: channels, heads, tokens, batch. None for arrays that have no channels."""
     axes = buffers.AXES[name]
-    if axes[-1] not in ("D", "Dv"):
+    if not {"D", "Dv"} & set(axes):
         return None
     kv_head, token, channel = rank - len(axes) - 1, rank - 2, rank - 1
     return [channel, *reversed(range(kv_head, token)), token, *reversed(range(kv_head))]
@@ -62,7 +62,10 @@ def _emit(
             for name, aval in avals.items()
         ]
 
-    operands, results = described(call.operands), described(call.results)
+    operand_types, result_types = call.operands, {**call.results, **plan.results}
+    if plan.before:
+        operand_types, values = custom_call.emit_jax(context, plan.before, operand_types, values)
+    operands, results = described(operand_types), described(result_types)
     leading = call.operands["key"].shape[:-2]
     workspaces = [
         Buffer(name, ShapedArray((*leading, floats), np.float32), (name,))
@@ -71,14 +74,19 @@ def _emit(
     threshold, rescale = dropout.keep_rule(call.description.dropout_rate)
     attributes = {
         "scale": np.float64(call.description.scale),
+        "softcap": np.float64(call.description.softcap or 0),
+        "of_slopes": call.description.of_slopes,
         "dropout_threshold": np.uint32(threshold),
         "dropout_rescale": np.float32(rescale),
         "token_major": ",".join(buffer.name for buffer in operands + results if buffer.layout),
         **plan.attributes,
     }
-    handler = f"attention_{call.direction}"
+    handler = f"attention_{call.kind}"
     emitted = custom_call.emit(context, handler, values, operands, results + workspaces, attributes)
-    return list(emitted)[: len(results)]
+    values = list(emitted)[: len(results)]
+    if plan.after:
+        _, values = custom_call.emit_jax(context, plan.after, result_types, values)
+    return values
 
 
 def lower_to_kernel(
@@ -93,7 +101,7 @@ def lower_to_kernel(
                 f"jax_gqa.attention has no native kernel for this call: {reason}. "
                 "Pass implementation=None or 'xla' to run it as plain JAX"
             ) from None
-        if call.direction == "forward":  # a backward pass always follows one
+        if call.kind == "forward":  # a backward pass always follows one
             warnings.warn(
                 f"jax_gqa.attention is running as plain JAX, which is slower: {reason}. "
                 "Pass implementation='xla' to choose that without this warning",

@@ -9,32 +9,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gqa._attention import buffers, dropout, philox
+from jax_gqa._attention import buffers, dropout, philox, plain_scores
 from jax_gqa._attention.buffers import Arrays
 from jax_gqa._attention.description import Description
 
 _BLOCK_ROWS = 4 * philox.TILE
+_TABLES = ("bounds", "slopes", "query_offset", "key_segments")
 
 
-def _zero_padding(rows: jax.Array, length: jax.Array) -> jax.Array:
-    """Zeroes rows [..., R, D] from `length` on. A select, so that NaN there goes nowhere."""
-    index = lax.broadcasted_iota(
-        np.int32, (*[1] * (rows.ndim - 2), rows.shape[-2], 1), rows.ndim - 2
-    )
-    return jnp.where(index < lax.expand_dims(length, range(length.ndim, rows.ndim)), rows, 0)
+def _with_row_scale(arrays: Arrays) -> Arrays:
+    """Gives each row its own copy of a traced scale, as the kernels give it its own gradient."""
+    if "scale" not in arrays:
+        return arrays
+    rows = jnp.zeros_like(arrays["query"][..., 0], arrays["scale"].dtype)
+    return {**arrays, "row_scale": arrays["scale"][..., None, None] + rows}
 
 
-def _visible(bounds: jax.Array, first_row: jax.Array, rows: int, keys: int) -> jax.Array:
-    """bool [..., K, 1, rows, keys]"""
-    query_length, key_length, low, high = (
-        bounds[..., field, None, None, None] for field in range(4)
-    )
-    shape = (*[1] * (low.ndim - 2), rows, keys)
-    query = first_row + lax.broadcasted_iota(np.int32, shape, low.ndim - 2)
-    key = lax.broadcasted_iota(np.int32, shape, low.ndim - 1)
-    return (
-        (query < query_length) & (key < key_length) & (low <= key - query) & (key - query <= high)
-    )
+def _per_query(arrays: Arrays) -> Arrays:
+    """The arrays that have a query axis, each as [..., K, G, T, C] or broadcastable to that."""
+    real = buffers.real_rows(arrays, "query")[..., None, :, None]
+    found = {"query": jnp.where(real, arrays["query"], 0)}
+    for name, array in arrays.items():
+        if name in ("bias", "mask", "probe"):
+            found[name] = array
+        elif name in ("row_max", "log_sum", "row_scale"):
+            found[name] = array[..., None]
+        elif name == "query_segments":
+            found[name] = array[..., None, :, None]
+    return found
 
 
 def _weighted_sums(arrays: Arrays, description: Description) -> tuple[jax.Array, ...]:
@@ -42,12 +44,13 @@ def _weighted_sums(arrays: Arrays, description: Description) -> tuple[jax.Array,
 
     The reference is the saved log-sum-exp if `arrays` holds one, else the row's maximum.
     """
-    bounds, dtype = arrays["bounds"], arrays["query"].dtype
+    dtype = arrays["query"].dtype
     wide = buffers.statistic_dtype(dtype)
     queries, keys = arrays["query"].shape[-2], arrays["key"].shape[-2]
-    # Widened outside the loop so that the blocks' gradients add up in the wide type.
-    key = _zero_padding(arrays["key"], bounds[..., 1]).astype(wide)
-    value = _zero_padding(arrays["value"], bounds[..., 1]).astype(wide)
+    # Padding is zeroed by a select, so that NaN there goes nowhere. Keys and values are widened
+    # outside the loop so that the blocks' gradients add up in the wide type.
+    real_keys = buffers.real_rows(arrays, "key")[..., None]
+    key, value = (jnp.where(real_keys, arrays[name], 0).astype(wide) for name in ("key", "value"))
     rows = min(queries, _BLOCK_ROWS)
     blocks = -(-queries // rows)
 
@@ -69,9 +72,10 @@ def _weighted_sums(arrays: Arrays, description: Description) -> tuple[jax.Array,
         return merged.reshape(*merged.shape[:-3], blocks * rows, array.shape[-1])[..., :queries, :]
 
     @jax.checkpoint
-    def one_block(block: Arrays) -> tuple[jax.Array, ...]:
-        scores = description.scale * product("...gtd,...sd->...gts", block["query"], key)
-        scores = jnp.where(_visible(bounds, block["first_row"], rows, keys), scores, -np.inf)
+    def one_block(cut: Arrays) -> tuple[jax.Array, ...]:
+        block = {**whole, **cut}
+        products = product("...gtd,...sd->...gts", block["query"], key)
+        scores = plain_scores.scores_of(products, block, description)
         if "row_max" in block:
             row_max, log_sum = block["row_max"], block["log_sum"]
         else:
@@ -86,23 +90,27 @@ def _weighted_sums(arrays: Arrays, description: Description) -> tuple[jax.Array,
             weights = jnp.where(drawn <= np.uint8(threshold), weights, 0)
         return rescale * product("...gts,...sd->...gtd", weights, value), total, row_max
 
-    per_block = {
-        "first_row": jnp.arange(blocks, dtype=np.int32) * rows,
-        "query": split(_zero_padding(arrays["query"], bounds[..., 0])),
-        **{
-            name: split(arrays[name][..., None])
-            for name in ("row_max", "log_sum")
-            if name in arrays
-        },
-    }
+    per_query = _per_query(arrays)
+    whole = {name: arrays[name] for name in _TABLES if name in arrays}
+    whole |= {name: array for name, array in per_query.items() if array.shape[-2] != queries}
+    if "bias" in whole:
+        whole["bias"] = whole["bias"].astype(wide)
+    per_block = {name: split(array) for name, array in per_query.items() if name not in whole}
+    per_block["first_row"] = jnp.arange(blocks, dtype=np.int32) * rows
     weighted, total, row_max = map(join, lax.map(one_block, per_block))
     return weighted, total[..., 0], row_max[..., 0]
 
 
 def forward(arrays: Arrays, description: Description) -> Arrays:
     """The forward kernel's results. All of the log-sum-exp's derivative is in log_sum."""
-    weighted, total, row_max = _weighted_sums(arrays, description)
+    weighted, total, row_max = _weighted_sums(_with_row_scale(arrays), description)
     sees_nothing = total == 0
+    if "sinks" in arrays:
+        sinks = jnp.where(sees_nothing, 0, arrays["sinks"][..., None])
+        raised = lax.stop_gradient(jnp.maximum(row_max, sinks))
+        shrink = jnp.exp(row_max - raised)
+        weighted, total = weighted * shrink[..., None], total * shrink + jnp.exp(sinks - raised)
+        row_max = jnp.where(sees_nothing, row_max, raised)
     total = jnp.where(sees_nothing, 1, total)
     output = jnp.where(sees_nothing[..., None], 0, weighted / total[..., None])
     return {
@@ -112,19 +120,35 @@ def forward(arrays: Arrays, description: Description) -> Arrays:
     }
 
 
-def backward(arrays: Arrays, description: Description) -> Arrays:
-    """The backward kernel's results, from the saved output and statistics as it takes them."""
-    wide = arrays["row_max"].dtype
-    sees_nothing = arrays["row_max"] == -np.inf
-    output_grad = jnp.where(sees_nothing[..., None], 0, arrays["output_grad"]).astype(wide)
-    # Normalising divides by the sum of the weights, which is 1 here; this is that sum's gradient.
-    total_grad = -(output_grad * arrays["output"].astype(wide)).sum(axis=-1)
-    if "lse_grad" in arrays:
-        total_grad += jnp.where(sees_nothing, 0, arrays["lse_grad"])
+def _pull_back(
+    arrays: Arrays, description: Description, inputs: Arrays, delta: jax.Array
+) -> Arrays:
+    """The gradients of `inputs`, from the saved statistics as the kernels take them."""
 
     def sums(inputs: Arrays) -> tuple[jax.Array, ...]:
         return _weighted_sums({**arrays, **inputs}, description)[:2]
 
-    _, pullback = jax.vjp(sums, {name: arrays[name] for name in buffers.DIFFERENTIABLE})
-    (grads,) = pullback((output_grad, total_grad))
-    return {f"{name}_grad": grad for name, grad in grads.items()}
+    sees_nothing = arrays["row_max"] == -np.inf
+    output_grad = jnp.where(sees_nothing[..., None], 0, arrays["output_grad"]).astype(delta.dtype)
+    # Normalising divides by the sum of the weights, and -delta is that sum's gradient.
+    return jax.vjp(sums, inputs)[1]((output_grad, -delta))[0]
+
+
+def backward(arrays: Arrays, description: Description) -> Arrays:
+    arrays = _with_row_scale(arrays)
+    wanted = (name for name in (*buffers.DIFFERENTIABLE, "row_scale") if name in arrays)
+    inputs = {name: arrays[name] for name in wanted}
+    grads = _pull_back(arrays, description, inputs, buffers.delta_of(arrays))
+    return {f"{name.removeprefix('row_')}_grad": grad for name, grad in grads.items()}
+
+
+def score_grad(arrays: Arrays, description: Description) -> Arrays:
+    query, axes = arrays["query"], description.summed_axes
+    # Made from an input, so that it is sharded and varies as they do.
+    column = jnp.zeros_like(arrays["delta"])[..., None].sum(axis=axes, keepdims=True)
+    probe = {
+        "probe": jnp.broadcast_to(column, buffers.score_grad_shape(query, arrays["key"], axes))
+    }
+    grads = _pull_back(_with_row_scale(arrays), description, probe, arrays["delta"])
+    dtype = buffers.score_grad_dtype(query, arrays.get("bias"), axes)
+    return {"score_grad": grads["probe"].astype(dtype)}

@@ -1,17 +1,18 @@
 """What the lowering asks of a platform, and what it gets back."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax.core import ShapedArray
 
+from jax_gqa._attention.buffers import Arrays
 from jax_gqa._attention.description import Description
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    direction: str  # "forward" or "backward"
+    kind: str  # "forward", "backward" or "score_grad"
     operands: Mapping[str, ShapedArray]
     results: Mapping[str, ShapedArray]
     description: Description
@@ -24,3 +25,9 @@ class Plan:
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     workspaces: Mapping[str, int] = dataclasses.field(default_factory=dict)  # floats per KV head
     token_major: bool = False  # keep the caller's [B, T, N, D] order in memory
+
+    # For kernels that want their arrays in another form: plain JAX to run before and after them,
+    # and the types of the results that `after` gets, where they differ from the call's.
+    before: Callable[[Arrays], Arrays] | None = None
+    after: Callable[[Arrays], Arrays] | None = None
+    results: Mapping[str, ShapedArray] = dataclasses.field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Emits an FFI call that XLA can split over its leading axes."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,11 @@ from jax_gqa._runtime import native
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """An operand or result. All buffers of a call share their leading axes."""
+    """An operand or result. All buffers of a call have the same number of leading axes."""
 
     name: str
     aval: ShapedArray
-    axes: Sequence[str]  # labels of the other axes; equal labels have equal sizes
+    axes: Sequence[str]  # labels of the other axes
     layout: Sequence[int] | None = None  # minor to major; None is row-major
 
 
@@ -32,24 +32,25 @@ def _sharding_attributes(
     operands: Sequence[Buffer], results: Sequence[Buffer]
 ) -> dict[str, ir.Attribute]:
     """Lets the leading axes be sharded. Either attribute alone still all-gathers."""
-    leading = [f"leading{axis}" for axis in range(operands[0].aval.ndim - len(operands[0].axes))]
-    sizes = {
-        label: size
-        for buffer in (*operands, *results)
-        for label, size in zip((*leading, *buffer.axes), buffer.aval.shape, strict=True)
-    }
-    if not all(isinstance(size, int) for size in sizes.values()):
+    leading = operands[0].aval.shape[: operands[0].aval.ndim - len(operands[0].axes)]
+    every = (*operands, *results)
+    if any(buffer.aval.shape[: len(leading)] != leading for buffer in every):
+        return {}  # the partitioner would cut a shared array as if it had the full size
+    if not all(isinstance(size, int) for buffer in every for size in buffer.aval.shape):
         return {}  # the rule cannot name symbolic sizes
-    factor = {label: _factor_name(index) for index, label in enumerate(sizes)}
+
+    def axes_of(buffer: Buffer) -> list[tuple[str | int, int]]:
+        """(label, size). A leading axis's label is its position."""
+        return list(zip((*range(len(leading)), *buffer.axes), buffer.aval.shape, strict=True))
+
+    distinct = dict.fromkeys(axis for buffer in every for axis in axes_of(buffer))
+    factor = {axis: _factor_name(index) for index, axis in enumerate(distinct)}
 
     def mappings(buffers: Sequence[Buffer]) -> str:
-        return ", ".join(
-            f"[{', '.join(factor[label] for label in (*leading, *buffer.axes))}]"
-            for buffer in buffers
-        )
+        return ", ".join(f"[{', '.join(map(factor.__getitem__, axes_of(b)))}]" for b in buffers)
 
-    factor_sizes = ", ".join(f"{factor[label]}={size}" for label, size in sizes.items())
-    whole = ", ".join(factor[label] for label in sizes if label not in leading)
+    factor_sizes = ", ".join(f"{name}={size}" for (_, size), name in factor.items())
+    whole = ", ".join(name for (label, _), name in factor.items() if isinstance(label, str))
     rule = (
         f"#sdy.op_sharding_rule<({mappings(operands)})->({mappings(results)}) "
         f"{{{factor_sizes}}} need_replication={{{whole}}}, custom>"
@@ -79,8 +80,38 @@ def emit(
         extra_attributes=_sharding_attributes(operands, results),
     )
     return rule(
-        context.replace(avals_out=[buffer.aval for buffer in results]),
+        context.replace(
+            avals_in=[buffer.aval for buffer in operands],
+            avals_out=[buffer.aval for buffer in results],
+        ),
         *values,
         buffers=",".join(buffer.name for buffer in (*operands, *results)),
         **attributes,
     )
+
+
+def emit_jax(
+    context: mlir.LoweringRuleContext,
+    function: Callable[[Mapping[str, jax.Array]], Mapping[str, jax.Array]],
+    types: Mapping[str, ShapedArray],
+    values: Sequence[ir.Value],
+) -> tuple[Mapping[str, ShapedArray], Sequence[Any]]:
+    """Emits a JAX function of named arrays. Returns its results' types and values, sorted by name.
+
+    It is traced with no mesh, which leaves its sharding to XLA.
+    """
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in types.items()}
+        results = {
+            name: ShapedArray(x.shape, x.dtype)
+            for name, x in sorted(jax.eval_shape(function, shapes).items())
+        }
+
+        def flat(*arrays: jax.Array) -> list[jax.Array]:
+            return jax.tree.leaves(dict(function(dict(zip(types, arrays, strict=True)))))
+
+        inner = context.replace(
+            avals_in=[ShapedArray(x.shape, x.dtype) for x in types.values()],
+            avals_out=list(results.values()),
+        )
+        return results, mlir.lower_fun(flat, multiple_results=True)(inner, *values)
