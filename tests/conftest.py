@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("support")
 
 from support import backends  # noqa: E402
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 
 MARKERS = {
     "gpu": "needs an NVIDIA GPU; without one it is skipped, or fails if JAX_GQA_REQUIRE_GPU=1",

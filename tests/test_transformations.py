@@ -176,7 +176,9 @@ BY_BATCH_AND_HEAD = P("batch", None, "head")
 
 
 def cpu_mesh(axis_type):
-    return jax.make_mesh((2, 2), ("batch", "head"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    return jax.make_mesh(
+        (2, 2), ("batch", "head"), (axis_type,) * 2, devices=jax.devices("cpu")[:4]
+    )
 
 
 @backends.only(backends.PLAIN, backends.CPU)
@@ -207,11 +209,14 @@ def test_more_shards_than_kv_heads():
 @pytest.mark.parametrize("kv_heads", [2, 1], ids=["sharded_kv", "shared_kv"])
 def test_shard_map(backend, kv_heads):
     """The gradient of a KV head that the devices share is the sum of theirs."""
-    problem = make(backend, T=40, K=kv_heads, is_causal=True)
+    problem = make(backend, T=40, K=kv_heads, is_causal=True, **DROPOUT)
     kv_spec = BY_BATCH_AND_HEAD if kv_heads > 1 else P("batch")
     specs = {"query": BY_BATCH_AND_HEAD, "key": kv_spec, "value": kv_spec}
     mapped = jax.shard_map(
-        problem.attend, mesh=cpu_mesh(AxisType.Auto), in_specs=(specs,), out_specs=BY_BATCH_AND_HEAD
+        lambda inputs: problem.attend(inputs, batch_axis_name="batch", head_axis_name="head"),
+        mesh=cpu_mesh(AxisType.Auto),
+        in_specs=(specs,),
+        out_specs=BY_BATCH_AND_HEAD,
     )
     step = backend.jit(problem.replace(transform=lambda _: mapped).results_and_grads)
     assert_accurate(problem, jax.device_get(step(problem.inputs, problem.cotangents)))

@@ -13,11 +13,13 @@ from jax_gqa._attention import (
     bounds,
     buffers,
     dropout,
+    named_axes,
     plain,
     score_terms,
     segments,
 )
 from jax_gqa._attention.description import Description
+from jax_gqa._attention.named_axes import AxisName
 
 
 def attention(
@@ -45,6 +47,8 @@ def attention(
     dropout_seed: ArrayLike | None = None,
     dropout_offset: ArrayLike = 0,
     broadcast_dropout: bool = False,
+    batch_axis_name: AxisName | None = None,
+    head_axis_name: AxisName | None = None,
     reproducible: bool = False,
 ) -> Any:
     """Fused grouped-query attention: `dropout(softmax(scores)) @ value`.
@@ -86,6 +90,9 @@ def attention(
         dropout_seed: A 64-bit seed: an int, an integer scalar or uint32[2].
         dropout_offset: Where in the seed's stream to start. A call uses 64 * B * N offsets.
         broadcast_dropout: Use one mask for all of batch and heads.
+        batch_axis_name: Inside `shard_map` or `pmap`, the axis or axes that split the (first)
+            batch axis. With these names dropout equals the unsharded call's.
+        head_axis_name: Likewise for the heads, which pair by their local shapes.
         reproducible: Make gradients bit-identical from run to run. The output always is.
 
     Returns:
@@ -101,6 +108,8 @@ def attention(
     key = arguments.float_array("key", key)
     value = arguments.float_array("value", value)
     sizes = arguments.sizes_of(query, key, value)
+    batch_names, head_names = named_axes.checked_names(batch_axis_name, head_axis_name)
+    named_axes.require_paired_heads(key, value, head_names)
     chosen = arguments.implementation_name(implementation)
     wide = buffers.statistic_dtype(query.dtype)
     tables: dict[str, arguments.AnyArray] = {}
@@ -141,6 +150,8 @@ def attention(
             dropout_seed=dropout_seed,
             dropout_offset=dropout_offset,
             broadcast_dropout=broadcast_dropout,
+            batch_axis_name=batch_names,
+            head_axis_name=head_names,
         )
     output, lse = _attend(query, key, value, tables, description, in_plain_jax=chosen == "xla")
     return (output, lse) if description.returns_lse else output

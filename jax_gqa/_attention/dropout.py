@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_gqa._attention import arguments, philox
+from jax_gqa._attention import arguments, named_axes, philox
 from jax_gqa._attention.arguments import AnyArray
 
 
@@ -63,6 +63,25 @@ def _seed_words(dropout_rng: Any, dropout_seed: Any) -> AnyArray:
         ) from error
 
 
+def _global_head_index(
+    heads: tuple[int, ...], batch_axis_name: Any, head_axis_name: Any
+) -> AnyArray:
+    """uint32 [..., K, G]: b * N + n, counted over all the shards."""
+    batch_names, head_names = named_axes.checked_names(batch_axis_name, head_axis_name)
+    batch_shard, _ = named_axes.position(batch_names)
+    head_shard, head_shards = named_axes.position(head_names)
+    xp = arguments.array_module(batch_shard, head_shard, shape=heads)
+
+    def count(shard: Any, shape: tuple[int, ...]) -> AnyArray:
+        size = math.prod(shape)
+        return (shard * xp.asarray(size, np.uint32) + xp.arange(size, dtype=np.uint32)).reshape(
+            shape
+        )
+
+    all_heads = xp.asarray(head_shards * math.prod(heads[-2:]), np.uint32)
+    return count(batch_shard, (*heads[:-2], 1, 1)) * all_heads + count(head_shard, heads[-2:])
+
+
 def make_stream(
     heads: tuple[int, ...],
     *,
@@ -70,19 +89,21 @@ def make_stream(
     dropout_seed: Any,
     dropout_offset: Any,
     broadcast_dropout: Any,
+    batch_axis_name: Any = None,
+    head_axis_name: Any = None,
 ) -> AnyArray:
     """uint32 [*heads, 6]: each head's seed, first counter, and row and column origins in tiles.
 
-    `heads` is the batch axes and then the head axes. The table is sharded with the queries, which
-    is what makes a head's mask independent of the device that computes it.
+    `heads` is [..., K, G]. The table is sharded with the queries, which is what makes a head's mask
+    independent of the device that computes it. Named axes split the first batch axis and the heads.
     """
     seed = _seed_words(dropout_rng, dropout_seed)
     offset = _two_words("dropout_offset", dropout_offset)
-    xp = arguments.array_module(seed, offset, shape=heads)
     if arguments.flag("broadcast_dropout", broadcast_dropout):
-        index = xp.zeros(heads, np.uint32)
+        index = arguments.array_module(shape=heads).zeros(heads, np.uint32)
     else:
-        index = xp.arange(math.prod(heads), dtype=np.uint32).reshape(heads)
+        index = _global_head_index(heads, batch_axis_name, head_axis_name)
+    xp = arguments.array_module(seed, offset, index)
     low = offset[0] + (index << 6)
     high = offset[1] + (index >> 26) + (low < offset[0]).astype(np.uint32)
     origin = np.uint32(0)
@@ -125,10 +146,10 @@ def dropout_mask(
     if rate == 0:
         return jnp.ones(shape, bool)
     stream = make_stream(
-        tuple(shape[:-2]),
+        (*shape[:-2], 1),
         dropout_rng=dropout_rng,
         dropout_seed=dropout_seed,
         dropout_offset=dropout_offset,
         broadcast_dropout=broadcast_dropout,
     )
-    return _draw_mask(stream, int(shape[-2]), int(shape[-1]), keep_rule(rate)[0])
+    return _draw_mask(stream[..., 0, :], int(shape[-2]), int(shape[-1]), keep_rule(rate)[0])
