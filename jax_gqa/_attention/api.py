@@ -157,7 +157,7 @@ def attention(
     return (output, lse) if description.returns_lse else output
 
 
-def _sink_for_empty_rows(lse: jax.Array, arrays: buffers.Arrays) -> jax.Array:
+def sink_for_empty_rows(lse: jax.Array, arrays: buffers.Arrays) -> jax.Array:
     sinks = arrays["sinks"][..., None]
     real = buffers.real_rows(arrays, "query")[..., None, :]
     # Whatever gradient a padding row brings must not reach the sink.
@@ -191,6 +191,6 @@ def _attend(
         output, lse = autodiff.fused_attention(arrays, description)
     if lse is not None:
         if "sinks" in arrays:
-            lse = _sink_for_empty_rows(lse, arrays)
+            lse = sink_for_empty_rows(lse, arrays)
         lse = buffers.ungroup_heads(lse[..., None])[..., 0]
     return buffers.ungroup_heads(output), lse

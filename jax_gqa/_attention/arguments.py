@@ -15,7 +15,7 @@ import numpy as np
 AnyArray = np.ndarray | jax.Array
 
 _FLOAT_TYPES = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
-_MAX_LENGTH = 2**29  # the kernels add two lengths in 32 bits
+MAX_LENGTH = 2**29  # the kernels add two lengths in 32 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,8 +102,8 @@ def sizes_of(query: jax.Array, key: jax.Array, value: jax.Array) -> Sizes:
             f"got shapes {query.shape} and {key.shape}, which are read as [..., tokens, heads, D]"
         )
     for name, length in (("query", queries), ("key", keys)):
-        if length > _MAX_LENGTH:
-            raise ValueError(f"{name} may have at most {_MAX_LENGTH} tokens; got {length}")
+        if length > MAX_LENGTH:
+            raise ValueError(f"{name} may have at most {MAX_LENGTH} tokens; got {length}")
     return Sizes(tuple(batch), queries, keys, heads, kv_heads, head_dim)
 
 

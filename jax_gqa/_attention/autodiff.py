@@ -18,12 +18,16 @@ def public_results(results: Arrays, description: Description) -> OutputAndLse:
     return results["output"], lse
 
 
-def _forward(arrays: Arrays, description: Description) -> tuple[OutputAndLse, Arrays]:
-    # The names let a jax.checkpoint policy keep the results and skip the second forward call.
-    results = {
+def named_for_checkpoints(results: Arrays) -> Arrays:
+    """The names let a jax.checkpoint policy keep the results and skip the second forward call."""
+    return {
         name: checkpoint_name(array, "jax_gqa_output" if name == "output" else "jax_gqa_lse")
-        for name, array in primitives.forward(arrays, description).items()
+        for name, array in results.items()
     }
+
+
+def _forward(arrays: Arrays, description: Description) -> tuple[OutputAndLse, Arrays]:
+    results = named_for_checkpoints(primitives.forward(arrays, description))
     return public_results(results, description), {**arrays, **results}
 
 

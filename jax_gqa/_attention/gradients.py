@@ -25,6 +25,10 @@ def _sink_weights(arrays: Arrays) -> jax.Array:
     return jnp.exp(jnp.where(sees_keys, logits - arrays["log_sum"], -jnp.inf))
 
 
+def of_sinks(arrays: Arrays) -> jax.Array:
+    return -(_sink_weights(arrays) * arrays["delta"]).sum(axis=-1)
+
+
 def _summed_score_grad(
     arrays: Arrays, description: Description, axes: tuple[int, ...], of_slopes: bool = False
 ) -> jax.Array:
@@ -61,7 +65,7 @@ def of_inputs(arrays: Arrays, description: Description) -> Arrays:
     if "bias" in arrays:
         grads["bias"] = _bias_grad(arrays, description)
     if "sinks" in arrays:
-        grads["sinks"] = -(_sink_weights(arrays) * arrays["delta"]).sum(axis=-1)
+        grads["sinks"] = of_sinks(arrays)
     if "slopes" in arrays:
         per_key = _summed_score_grad(arrays, description, (-2,), of_slopes=True)
         grads["slopes"] = per_key.sum(axis=(-2, -1))
