@@ -28,7 +28,7 @@ inline double multiplications(const AttentionShape& shape) {
 struct QueryBlock {
   // `kv_index` counts over [batch, kv_heads], and `index` over that KV head's query blocks. The
   // last queries come first: under a causal mask they take longest.
-  QueryBlock(const AttentionCall& call, i64 kv_index, i64 index) {
+  QueryBlock(const AttentionInputs& call, i64 kv_index, i64 index) : kv_index(kv_index) {
     const AttentionShape& shape = call.shape;
     batch = kv_index / shape.kv_heads;
     kv_head = int(kv_index % shape.kv_heads);
@@ -39,6 +39,23 @@ struct QueryBlock {
     rows = {first, smaller(first + kQueryBlock, shape.queries)};
     queries = {first, smaller(rows.end, bounds.queries)};
     first_statistic = head_index * shape.queries + first;
+  }
+
+  // `head_index` counts over [batch, heads], and `first_row` is a multiple of kQueryBlock.
+  static QueryBlock starting_at(const AttentionInputs& call, i64 head_index, int first_row) {
+    const int group = call.shape.group;
+    const i64 from_last = query_blocks_per_head(call.shape) - 1 - first_row / kQueryBlock;
+    return {call, head_index / group, from_last * group + head_index % group};
+  }
+
+  // This block's entries of an array [batch, heads, queries].
+  template <class Real>
+  Real* statistics(void* array) const {
+    return static_cast<Real*>(array) + first_statistic;
+  }
+  template <class Real>
+  const Real* statistics(const void* array) const {
+    return static_cast<const Real*>(array) + first_statistic;
   }
 
   // The key blocks in which these queries see something.
@@ -54,6 +71,7 @@ struct QueryBlock {
   i64 batch;
   int kv_head;
   int head;
+  i64 kv_index;         // in [batch, kv_heads]
   i64 head_index;       // in [batch, heads]
   i64 first_statistic;  // in [batch, heads, queries]
   Bounds bounds;

@@ -21,18 +21,28 @@ ffi::Error attention_backward(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   });
 }
 
+ffi::Error attention_score_grad(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                                ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return guarded([&] {
+    const CallFrame frame(operands, results, attributes);
+    cpu::chosen_kernels().score_grad(decode_score_grad(frame), cpu::Workers(pool));
+  });
+}
+
 auto binding() {
   return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
 }
 
 XLA_FFI_DEFINE_HANDLER(kAttentionForward, attention_forward, binding());
 XLA_FFI_DEFINE_HANDLER(kAttentionBackward, attention_backward, binding());
+XLA_FFI_DEFINE_HANDLER(kAttentionScoreGrad, attention_score_grad, binding());
 
 }  // namespace
 
 std::vector<Handler> cpu_handlers() {
   return {{"attention_forward", nullptr, kAttentionForward},
-          {"attention_backward", nullptr, kAttentionBackward}};
+          {"attention_backward", nullptr, kAttentionBackward},
+          {"attention_score_grad", nullptr, kAttentionScoreGrad}};
 }
 
 const char* cpu_instruction_set() { return cpu::chosen_instruction_set(); }

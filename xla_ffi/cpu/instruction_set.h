@@ -9,6 +9,7 @@ namespace jax_gqa::cpu {
 struct Kernels {
   void (*forward)(const AttentionCall&, const Workers&);
   void (*backward)(const AttentionGradCall&, const Workers&);
+  void (*score_grad)(const ScoreGradCall&, const Workers&);
 };
 
 extern const Kernels kAvx512Kernels, kAvx2Kernels;  // defined on x86-64 only

@@ -1,13 +1,15 @@
 // The backward pass. With weights P, dropout multipliers M and delta = sum(dO O) - d lse per query:
 //
-//   dV = (P M)^T dO        dS = P (M dO V^T - delta)        dQ = dS K        dK = dS^T Q
+//   dV = (P M)^T dO        dS = P (M dO V^T - delta)        dQ = scale dX K        dK = dX^T scale
+//   Q
 //
-// Each query block recomputes P and M for the key blocks that it sees. It owns its dQ, and adds its
-// terms of dK and dV when its turn comes.
+// where dX is dS pulled back through the score transform, to X = scale Q K^T. Each query block
+// recomputes P and M for the key blocks that it sees. It owns its dQ, and adds its terms of dK and
+// dV when its turn comes.
 #pragma once
 
+#include "grad_tile.h"
 #include "key_sums.h"
-#include "tile.h"
 
 namespace jax_gqa::cpu {
 namespace {
@@ -21,87 +23,78 @@ class Backward {
       : call_(call),
         key_grad_(key_grad),
         value_grad_(value_grad),
-        tile_(call),
-        output_grad_(call.shape.value_dim),
+        grads_(call, call.output_grad),
         query_grad_(call.shape.head_dim),
         output_(kQueryBlock, call.shape.value_dim),
-        score_grads_(kKeyBlock, kQueryBlock),
         key_terms_(kKeyBlock, call.shape.head_dim),
         value_terms_(kKeyBlock, call.shape.value_dim) {
     std::fill_n(ones_, kQueryBlock, Real(1));
   }
 
-  void run(i64 kv_index, const QueryBlock& block, RelayStep& relay) {
+  void run(const QueryBlock& block, RelayStep& relay) {
     const int head_dim = call_.shape.head_dim, value_dim = call_.shape.value_dim;
     const int queries = block.queries.size();
-    read_queries(block);
-    clear(query_grad_.columns, {0, head_dim});
+    Tile<Real>& tile = grads_.tile;
+    Matrix<Real>& score_grads = grads_.score_grads;
+    start(block);
 
     const Range key_blocks = block.key_blocks();
     for (int key_block = key_blocks.begin; key_block < key_blocks.end; ++key_block) {
       const Range keys = block.keys_in(key_block);
-      tile_.move_to(block, keys);
-      multiply(score_grads_, as_is(tile_.value), output_grad_.columns,
-               {keys.size(), queries, value_dim});
-      for (int query = 0; query < queries; query += kLanes<Real>) {
-        pull_back_softmax(keys.size(), query);
-      }
-      tile_.transform.pull_back(block, keys, score_grads_);
-      multiply(query_grad_.columns, transposed(tile_.key), score_grads_,
+      if (tile.visibility.hides_all(keys)) continue;
+      grads_.move_to(block, keys);
+      tile.transform.pull_back(keys, score_grads);
+      multiply(query_grad_.columns, transposed(tile.key), score_grads,
                {head_dim, queries, keys.size()}, ones_);
-      multiply(key_terms_, as_is(score_grads_), tile_.query.rows, {keys.size(), head_dim, queries});
-      multiply(value_terms_, as_is(tile_.scores), output_grad_.rows,
+      multiply(key_terms_, as_is(score_grads), tile.query.rows, {keys.size(), head_dim, queries});
+      multiply(value_terms_, as_is(tile.scores), grads_.output_grad.rows,
                {keys.size(), value_dim, queries});
       relay.in_turn(key_block, [&] {
-        key_grad_.add(kv_index, keys, key_terms_);
-        value_grad_.add(kv_index, keys, value_terms_);
+        key_grad_.add(block.kv_index, keys, key_terms_);
+        value_grad_.add(block.kv_index, keys, value_terms_);
       });
+    }
+
+    if (call_.scale_grad) write_scale_grad(block);
+    for (int query = 0; query < queries; query += kLanes<Real>) {
+      query_grad_.multiply_queries(query, broadcast(tile.transform.scale()));
     }
     query_grad_.write_columns(call_, call_.query_grad, block);
   }
 
  private:
-  void read_queries(const QueryBlock& block) {
-    const int value_dim = call_.shape.value_dim;
-    tile_.query.read_rows(call_.type, call_.query, block);
-    output_grad_.read_rows(call_.type, call_.output_grad, block);
+  void start(const QueryBlock& block) {
+    const int head_dim = call_.shape.head_dim, value_dim = call_.shape.value_dim;
     HeadRows<Real>(call_.type, call_.output, block.batch, block.head, value_dim)
         .read(block.queries, output_);
+    grads_.start(block, [&](int query) {
+      const Real delta = dot(grads_.output_grad.rows[query], output_[query], value_dim);
+      return call_.lse_grad ? delta - block.statistics<Real>(call_.lse_grad)[query] : delta;
+    });
+    clear(query_grad_.columns, {0, head_dim});
 
-    for (int query = 0; query < whole_vectors<Real>(block.queries.size()); ++query) {
-      const auto statistic = [&](const void* array) {
-        return static_cast<const Real*>(array)[block.first_statistic + query];
-      };
-      if (query < block.queries.size() && statistic(call_.row_max) != -kInfinity<Real>) {
-        row_max_[query] = statistic(call_.row_max);
-        log_sum_[query] = statistic(call_.log_sum);
-        delta_[query] = dot(output_grad_.rows[query], output_[query], value_dim);
-        if (call_.lse_grad) delta_[query] -= statistic(call_.lse_grad);
-      } else {
-        // No key is seen: all weights become 0, and nothing that they multiply may be NaN.
-        row_max_[query] = kInfinity<Real>;
-        log_sum_[query] = delta_[query] = 0;
-        clear(tile_.query.rows, {query, query + 1});
-        clear(output_grad_.rows, {query, query + 1});
-      }
+    // From here on the scores come from the query's columns, and only dK uses its rows.
+    const Real scale = grads_.tile.transform.scale();
+    for (int query = 0; query < block.queries.size(); ++query) {
+      Real* row = grads_.tile.query.rows[query];
+      for (int channel = 0; channel < head_dim; ++channel) row[channel] *= scale;
     }
-    tile_.query.fill_columns(block);
-    output_grad_.fill_columns(block);
   }
 
-  // Scores become P M, and dO V^T becomes dS, for the vector of queries that starts at `query`.
-  void pull_back_softmax(int keys, int query) {
-    const Vector<Real> row_max = load(row_max_ + query), log_sum = load(log_sum_ + query);
-    const Vector<Real> delta = load(delta_ + query);
-    const Vector<Real> rescale = broadcast(Real(call_.dropout.rescale));
-    const bool has_dropout = tile_.dropout.active();
-    for (int key = 0; key < keys; ++key) {
-      Real* score = tile_.scores[key] + query;
-      Real* grad = score_grads_[key] + query;
-      const Vector<Real> weight = exponential<Real>((load(score) - row_max) - log_sum);
-      const Vector<Real> kept = has_dropout ? tile_.dropout.apply(rescale, key, query) : rescale;
-      store(score, weight * kept);
-      store(grad, weight * (load(grad) * kept - delta));
+  // A row's share is the sum of dX q.k over its keys, which is q . (dX K): dQ before it is scaled.
+  void write_scale_grad(const QueryBlock& block) const {
+    Real shares[kQueryBlock];
+    for (int query = 0; query < block.queries.size(); query += kLanes<Real>) {
+      Vector<Real> sum{};
+      for (int channel = 0; channel < call_.shape.head_dim; ++channel) {
+        sum += load(grads_.tile.query.columns[channel] + query) *
+               load(query_grad_.columns[channel] + query);
+      }
+      store(shares + query, sum);
+    }
+    Real* result = block.statistics<Real>(call_.scale_grad);
+    for (int query = 0; query < block.rows.size(); ++query) {
+      result[query] = sees_keys<Real>(call_, block, query) ? shares[query] : 0;
     }
   }
 
@@ -117,16 +110,11 @@ class Backward {
   const AttentionGradCall& call_;
   const KeySums<Real>& key_grad_;
   const KeySums<Real>& value_grad_;
-  Tile<Real> tile_;
-  QuerySide<Real> output_grad_;
+  GradTile<Real> grads_;
   QuerySide<Real> query_grad_;
   Matrix<Real> output_;       // [queries, Dv]
-  Matrix<Real> score_grads_;  // [keys, queries]
   Matrix<Real> key_terms_;    // [keys, D]
   Matrix<Real> value_terms_;  // [keys, Dv]
-  Real row_max_[kQueryBlock];
-  Real log_sum_[kQueryBlock];
-  Real delta_[kQueryBlock];
   Real ones_[kQueryBlock];
 };
 
@@ -152,7 +140,7 @@ void run_backward(const AttentionGradCall& call, const Workers& workers) {
       while (const auto step = step_counters[kv_index].take(steps)) {
         RelayStep relay(&progress[kv_index * steps], *step);
         const bool first = *step == 0, last = *step == steps - 1;
-        if (!first && !last) pass.run(kv_index, QueryBlock(call, kv_index, *step - 1), relay);
+        if (!first && !last) pass.run(QueryBlock(call, kv_index, *step - 1), relay);
         relay.finish([&] {
           for (const KeySums<Real>* sums : {&key_grad, &value_grad}) {
             if (first) sums->clear(kv_index);

@@ -29,7 +29,7 @@ struct MultiplyWords {
 template <class Real>
 class DropoutMask {
  public:
-  explicit DropoutMask(const AttentionCall& call)
+  explicit DropoutMask(const AttentionInputs& call)
       : streams_(call.stream), threshold_(call.dropout.threshold) {}
 
   bool active() const { return streams_ != nullptr; }
@@ -49,7 +49,7 @@ class DropoutMask {
 
   // `values`, which start at [key, query] of the tile, with the dropped ones zeroed.
   JAX_GQA_INLINE Vector<Real> apply(Vector<Real> values, int key, int query) const {
-    using Integer = std::conditional_t<sizeof(Real) == 4, int, i64>;
+    using Integer = IntegerLike<Real>;
     const u8* run = bytes_[u32(query) / kRun][first_key_ + key];
     const auto bytes = load<u8, kLanes<Real>>(run + u32(query) % kRun);
     Vector<Integer> drawn{};

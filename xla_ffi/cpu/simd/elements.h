@@ -1,5 +1,7 @@
-// The 16-bit float types. The conversions have no branches, so loops over them are vectorised, and
-// no subnormal float32 operands, which XLA's threads treat as zero.
+// Converts runs of elements between the types of XLA's buffers and Real. Only this file knows them.
+//
+// The 16-bit conversions have no branches, so loops over them are vectorised, and no subnormal
+// float32 operands, which XLA's threads treat as zero.
 #pragma once
 
 #include "vector.h"
@@ -54,6 +56,56 @@ struct Float16 {
     return u16(choose(magnitude > kFloatInfinity, kNanBits, bits) | sign >> 16);
   }
 };
+
+// On the way to a 16-bit type. An inexact result is made odd, so that it cannot pass for a tie and
+// the two roundings equal one.
+JAX_GQA_INLINE float to_odd_float(double value) {
+  const float nearest = float(value);
+  const u32 towards_zero = same_bits<u32>(nearest) - (std::abs(double(nearest)) > std::abs(value));
+  return same_bits<float>(towards_zero | (double(nearest) != value));
+}
+
+JAX_GQA_INLINE float to_odd_float(float value) { return value; }
+
+// to[i] = array[first + i]. A bool becomes 0 or 1.
+template <class Real>
+JAX_GQA_INLINE void read_elements(ffi::DataType type, const void* array, i64 first, int count,
+                                  Real* to) {
+  if (type == ffi::F32) {
+    const float* from = static_cast<const float*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = from[i];
+  } else if (type == ffi::F64) {
+    const double* from = static_cast<const double*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = Real(from[i]);
+  } else if (type == ffi::BF16) {
+    const u16* from = static_cast<const u16*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = BFloat16::widen(from[i]);
+  } else if (type == ffi::F16) {
+    const u16* from = static_cast<const u16*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = Float16::widen(from[i]);
+  } else {
+    const u8* from = static_cast<const u8*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = from[i];
+  }
+}
+
+// array[first + i] = from[i], rounded once.
+template <class Real>
+void write_elements(const Real* from, int count, ffi::DataType type, void* array, i64 first) {
+  if (type == ffi::F32) {
+    float* to = static_cast<float*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = float(from[i]);
+  } else if (type == ffi::F64) {
+    double* to = static_cast<double*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = from[i];
+  } else if (type == ffi::BF16) {
+    u16* to = static_cast<u16*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = BFloat16::narrow(to_odd_float(from[i]));
+  } else {
+    u16* to = static_cast<u16*>(array) + first;
+    for (int i = 0; i < count; ++i) to[i] = Float16::narrow(to_odd_float(from[i]));
+  }
+}
 
 }  // namespace
 }  // namespace jax_gqa::cpu

@@ -15,7 +15,7 @@ class Forward {
 
   void run(const QueryBlock& block) {
     const int value_dim = call_.shape.value_dim;
-    tile_.query.read_rows(call_.type, call_.query, block);
+    tile_.start(block);
     tile_.query.fill_columns(block);
     clear(output_.columns, {0, value_dim});
     std::fill_n(row_max_, kQueryBlock, -kInfinity<Real>);
@@ -24,6 +24,7 @@ class Forward {
     const Range key_blocks = block.key_blocks();
     for (int key_block = key_blocks.begin; key_block < key_blocks.end; ++key_block) {
       const Range keys = block.keys_in(key_block);
+      if (tile_.visibility.hides_all(keys)) continue;
       tile_.move_to(block, keys);
       for (int query = 0; query < block.queries.size(); query += kLanes<Real>) {
         scores_to_weights(keys.size(), query);
@@ -32,6 +33,7 @@ class Forward {
                {value_dim, block.queries.size(), keys.size()}, carried_);
     }
 
+    if (call_.sinks) add_sink(block);
     write_statistics(block);
     normalise(block);
     output_.write_columns(call_, call_.output, block);
@@ -64,9 +66,23 @@ class Forward {
     store(row_max_ + query, new_max);
   }
 
+  // A last step of the online softmax, for a key whose value is 0. Rows that saw no key skip it.
+  void add_sink(const QueryBlock& block) {
+    const Vector<Real> sink = broadcast(static_cast<const Real*>(call_.sinks)[block.head_index]);
+    for (int query = 0; query < block.queries.size(); query += kLanes<Real>) {
+      const Vector<Real> old_max = load(row_max_ + query), old_sum = load(row_sum_ + query);
+      const Vector<Real> new_max = sink > old_max ? sink : old_max;
+      const Vector<Real> carried = exponential<Real>(old_max - new_max);
+      const Vector<Real> new_sum = old_sum * carried + exponential<Real>(sink - new_max);
+      store(row_max_ + query, new_max);
+      store(row_sum_ + query, old_sum == 0 ? old_sum : new_sum);
+      output_.multiply_queries(query, carried);
+    }
+  }
+
   void write_statistics(const QueryBlock& block) const {
-    Real* row_max = static_cast<Real*>(call_.row_max) + block.first_statistic;
-    Real* log_sum = static_cast<Real*>(call_.log_sum) + block.first_statistic;
+    Real* row_max = block.statistics<Real>(call_.row_max);
+    Real* log_sum = block.statistics<Real>(call_.log_sum);
     for (int query = 0; query < block.rows.size(); ++query) {
       const Real sum = query < block.queries.size() ? row_sum_[query] : 0;
       // The maximum passes over NaN, and a row of NaN must not look like one that saw no key.
@@ -77,11 +93,7 @@ class Forward {
 
   void normalise(const QueryBlock& block) {
     for (int query = 0; query < block.queries.size(); query += kLanes<Real>) {
-      const Vector<Real> factor = Real(call_.dropout.rescale) / load(row_sum_ + query);
-      for (int channel = 0; channel < call_.shape.value_dim; ++channel) {
-        Real* sums = output_.columns[channel] + query;
-        store(sums, load(sums) * factor);
-      }
+      output_.multiply_queries(query, Real(call_.dropout.rescale) / load(row_sum_ + query));
     }
   }
 

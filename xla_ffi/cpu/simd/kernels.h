@@ -3,6 +3,7 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "score_grad.h"
 
 namespace jax_gqa::cpu {
 namespace {
@@ -13,6 +14,10 @@ void forward(const AttentionCall& call, const Workers& workers) {
 
 void backward(const AttentionGradCall& call, const Workers& workers) {
   (call.type == ffi::F64 ? run_backward<double> : run_backward<float>)(call, workers);
+}
+
+void score_grad(const ScoreGradCall& call, const Workers& workers) {
+  (call.type == ffi::F64 ? run_score_grad<double> : run_score_grad<float>)(call, workers);
 }
 
 }  // namespace

@@ -1,12 +1,20 @@
-// What both passes hold of a query block and one of its key blocks.
+// What every pass holds of a query block and one of its key blocks.
 #pragma once
 
 #include "dropout.h"
-#include "rows.h"
-#include "scores.h"
+#include "product.h"
+#include "score_transform.h"
+#include "visibility.h"
 
 namespace jax_gqa::cpu {
 namespace {
+
+// Whether the forward pass found a key for the block's `query`th row. False for padding.
+template <class Real>
+bool sees_keys(const AttentionInputs& call, const QueryBlock& block, int query) {
+  return query < block.queries.size() &&
+         block.statistics<Real>(call.row_max)[query] != -kInfinity<Real>;
+}
 
 // A block of queries' rows of one array, both ways round.
 template <class Real>
@@ -27,17 +35,20 @@ struct QuerySide {
     transpose(rows, whole_vectors<Real>(block.queries.size()), channels, columns);
   }
 
+  // In `columns`, for the vector of queries that starts at `query`.
+  void multiply_queries(int query, Vector<Real> factors) {
+    for (int channel = 0; channel < channels; ++channel) {
+      store(columns[channel] + query, load(columns[channel] + query) * factors);
+    }
+  }
+
   // Writes `columns` to the array, but zeros for padding and for queries that see no key.
-  void write_columns(const AttentionCall& call, const Strided& array, const QueryBlock& block) {
+  void write_columns(const AttentionInputs& call, const Strided& array, const QueryBlock& block) {
     const HeadRows<Real> target(call.type, array, block.batch, block.head, channels);
-    const Real* row_max = static_cast<const Real*>(call.row_max) + block.first_statistic;
     transpose(columns, channels, block.queries.size(), rows);
     for (int query = 0; query < block.rows.size(); ++query) {
-      if (query >= block.queries.size() || row_max[query] == -kInfinity<Real>) {
-        target.write_zeros(block.rows.begin + query);
-      } else {
-        target.write(block.rows.begin + query, rows[query]);
-      }
+      if (!sees_keys<Real>(call, block, query)) clear(rows, {query, query + 1});
+      target.write(block.rows.begin + query, rows[query]);
     }
   }
 
@@ -48,32 +59,55 @@ struct QuerySide {
 
 template <class Real>
 struct Tile {
-  explicit Tile(const AttentionCall& call)
+  explicit Tile(const AttentionInputs& call)
       : call(call),
         query(call.shape.head_dim),
         key(kKeyBlock, call.shape.head_dim),
         value(kKeyBlock, call.shape.value_dim),
         scores(kKeyBlock, kQueryBlock),
         transform(call),
+        visibility(call),
         dropout(call) {}
 
-  // Fills everything but `query`, which must hold `block`.
-  void move_to(const QueryBlock& block, Range keys) {
-    const AttentionShape& shape = call.shape;
-    HeadRows<Real>(call.type, call.key, block.batch, block.kv_head, shape.head_dim).read(keys, key);
-    compute_scores(block, keys, shape.head_dim, key, query.columns, transform, scores);
-    if (dropout.active()) dropout.draw(block, keys);
-    HeadRows<Real>(call.type, call.value, block.batch, block.kv_head, shape.value_dim)
-        .read(keys, value);
+  // Fills `query.rows`. The caller fills `query.columns`, once it has cleared any rows.
+  void start(const QueryBlock& block) {
+    query.read_rows(call.type, call.query, block);
+    transform.start(block);
+    visibility.start(block);
   }
 
-  const AttentionCall& call;
+  // Fills everything else, for the block last started.
+  void move_to(const QueryBlock& block, Range keys) {
+    read_keys(call.key, call.shape.head_dim, block, keys, key);
+    compute_scores(block, keys);
+    if (dropout.active()) dropout.draw(block, keys);
+    read_keys(call.value, call.shape.value_dim, block, keys, value);
+  }
+
+  const AttentionInputs& call;
   QuerySide<Real> query;
   Matrix<Real> key;     // [keys, D]
   Matrix<Real> value;   // [keys, Dv]
   Matrix<Real> scores;  // [keys, queries]
   ScoreTransform<Real> transform;
+  Visibility<Real> visibility;
   DropoutMask<Real> dropout;
+
+ private:
+  void read_keys(const Strided& array, int channels, const QueryBlock& block, Range keys,
+                 Matrix<Real>& to) const {
+    HeadRows<Real>(call.type, array, block.batch, block.kv_head, channels).read(keys, to);
+    visibility.clear_padding(keys, to);
+  }
+
+  // The other passes need the forward pass's scores bit for bit: at 1e9, one rounding more or less
+  // is a factor of e^32. So there is one copy of this code, and it leaves the scores in memory.
+  __attribute__((noinline)) void compute_scores(const QueryBlock& block, Range keys) {
+    multiply(scores, as_is(key), query.columns,
+             {keys.size(), block.queries.size(), call.shape.head_dim});
+    transform.apply(keys, scores);
+    visibility.hide_invisible(keys, scores);
+  }
 };
 
 }  // namespace

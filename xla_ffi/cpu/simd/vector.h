@@ -18,6 +18,10 @@ constexpr int kLanes = kVectorBytes / sizeof(Lane);
 template <class Lane, int kCount = kLanes<Lane>>
 using Vector = typename VectorType<Lane, kCount>::Type;
 
+// The integer whose vectors have the same lanes as Real's.
+template <class Real>
+using IntegerLike = std::conditional_t<sizeof(Real) == 4, int, i64>;
+
 template <class Real>
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
@@ -49,11 +53,11 @@ JAX_GQA_INLINE Vector<Lane> broadcast(Lane value) {
 }
 
 // (0, 1, 2, ...)
-template <class Lane>
-JAX_GQA_INLINE Vector<Lane> lane_numbers() {
-  Vector<Lane> numbers{};
+template <class Lane, int kCount = kLanes<Lane>>
+JAX_GQA_INLINE Vector<Lane, kCount> lane_numbers() {
+  Vector<Lane, kCount> numbers{};
   JAX_GQA_UNROLL
-  for (int lane = 0; lane < kLanes<Lane>; ++lane) numbers[lane] = Lane(lane);
+  for (int lane = 0; lane < kCount; ++lane) numbers[lane] = Lane(lane);
   return numbers;
 }
 
@@ -63,40 +67,11 @@ JAX_GQA_INLINE int whole_vectors(int count) {
   return (count + kLanes<Lane> - 1) / kLanes<Lane> * kLanes<Lane>;
 }
 
-template <class Real, int kDegree>
-struct ExpSeries {
-  constexpr ExpSeries() {
-    double term = 1;
-    for (int power = 0; power <= kDegree; term /= ++power) coefficients[power] = Real(term);
-  }
-  Real coefficients[kDegree + 1] = {};
-};
-
-// e^x to about one unit in the last place, for x that does not overflow. Results near the
-// subnormal range and e^-inf are 0, and NaN stays NaN.
 template <class Real>
-JAX_GQA_INLINE Vector<Real> exponential(Vector<Real> x) {
-  using Limits = std::numeric_limits<Real>;
-  using Bits = Vector<std::conditional_t<sizeof(Real) == 4, u32, u64>>;
-  constexpr int kFractionBits = Limits::digits - 1;
-  constexpr int kDegree = sizeof(Real) == 4 ? 7 : 13;
-  constexpr ExpSeries<Real, kDegree> kSeries;
-  // ln 2 in two parts, the first so short that its product with n is exact.
-  constexpr Real kLn2High = 0.693359375, kLn2Low = Real(-2.1219444005469058277e-4);
-
-  // x = n ln 2 + r. Adding kRounder rounds to n and leaves its biased exponent in the low bits.
-  constexpr Real kRounder = Real(3ull << (kFractionBits - 1)) + (Limits::max_exponent - 1);
-  const Vector<Real> rounded = x * Real(1.4426950408889634074) + kRounder;
-  const Vector<Real> n = rounded - kRounder;
-  const Vector<Real> r = x - n * kLn2High - n * kLn2Low;
-
-  Vector<Real> series = broadcast(kSeries.coefficients[kDegree]);
-  JAX_GQA_UNROLL
-  for (int power = kDegree - 1; power >= 0; --power) {
-    series = series * r + kSeries.coefficients[power];
-  }
-  const auto two_to_n = same_bits<Vector<Real>>(same_bits<Bits>(rounded) << kFractionBits);
-  return x < Limits::min_exponent * kLn2High ? Vector<Real>{} : series * two_to_n;
+JAX_GQA_INLINE Vector<Real> magnitude(Vector<Real> x) {
+  using Bits = Vector<IntegerLike<Real>>;
+  return same_bits<Vector<Real>>(same_bits<Bits>(x) &
+                                 std::numeric_limits<IntegerLike<Real>>::max());
 }
 
 }  // namespace

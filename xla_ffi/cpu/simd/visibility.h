@@ -1,0 +1,129 @@
+// The second hook: which keys a query sees, by the bounds, the segment ids and the mask.
+#pragma once
+
+#include "broadcast_tile.h"
+
+namespace jax_gqa::cpu {
+namespace {
+
+template <class Real>
+class Visibility {
+ public:
+  explicit Visibility(const AttentionInputs& call) : call_(call), mask_(call.mask, ffi::PRED) {}
+
+  void start(const QueryBlock& block) {
+    bounds_ = block.bounds;
+    queries_ = block.queries;
+    mask_.start(block);
+    if (call_.query_segments) read_segments(block);
+  }
+
+  // Whether the segments alone or the mask alone hide the whole tile, so that it can be skipped.
+  bool hides_all(Range keys) const {
+    return (key_ids_ && !any_segment_matches(keys)) || (mask_.present() && !any_unmasked(keys));
+  }
+
+  // Scores [keys, queries] that their query may not see become -inf, whatever they were.
+  void hide_invisible(Range keys, Matrix<Real>& tile) {
+    hide_out_of_bounds(keys, tile);
+    if (key_ids_) hide_other_segments(keys, tile);
+    if (mask_.present()) hide_masked(keys, tile);
+  }
+
+  // A tile may hold keys with a negative id. Their weights are 0, but 0 times NaN is NaN.
+  void clear_padding(Range keys, Matrix<Real>& key_rows) const {
+    if (!key_ids_) return;
+    for (int key = 0; key < keys.size(); ++key) {
+      if (key_ids_[keys.begin + key] < 0) clear(key_rows, {key, key + 1});
+    }
+  }
+
+ private:
+  using Id = IntegerLike<Real>;
+
+  void read_segments(const QueryBlock& block) {
+    const int* ids = call_.query_segments + block.kv_index * call_.shape.queries + queries_.begin;
+    key_ids_ = call_.key_segments + block.kv_index * call_.shape.keys;
+    lowest_id_ = std::numeric_limits<int>::max();
+    highest_id_ = -1;
+    for (int query = 0; query < queries_.size(); ++query) {
+      query_ids_[query] = ids[query];
+      if (ids[query] >= 0) lowest_id_ = smaller(lowest_id_, ids[query]);
+      highest_id_ = larger(highest_id_, ids[query]);
+    }
+  }
+
+  // Exact for ids in any order. Sorted ids are settled by their range, without a search.
+  bool any_segment_matches(Range keys) const {
+    const Id* end = query_ids_ + queries_.size();
+    int searched = -1;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const int id = key_ids_[key];
+      if (id < lowest_id_ || id > highest_id_ || id == searched) continue;
+      if (std::find(query_ids_, end, id) != end) return true;
+      searched = id;
+    }
+    return false;
+  }
+
+  bool any_unmasked(Range keys) const {
+    const int rows = call_.mask.rows == 1 ? 1 : queries_.size();
+    const int columns = call_.mask.columns == 1 ? 1 : keys.size();
+    for (int row = 0; row < rows; ++row) {
+      const u8* bytes = static_cast<const u8*>(call_.mask.data) + mask_.index_of(row, keys.begin);
+      u8 any = 0;
+      for (int column = 0; column < columns; ++column) any |= bytes[column];
+      if (any) return true;
+    }
+    return false;
+  }
+
+  void hide_out_of_bounds(Range keys, Matrix<Real>& tile) const {
+    const Range seen_by_all = bounds_.keys_of_all(queries_);
+    if (seen_by_all.contains(keys.begin) && seen_by_all.contains(keys.end - 1)) return;
+    const Bounds by_key = bounds_.transposed();
+    for (int key = 0; key < keys.size(); ++key) {
+      const Range seeing = by_key.keys_of(keys.begin + key);
+      const Real begin = Real(seeing.begin - queries_.begin);
+      const Real end = Real(seeing.end - queries_.begin);
+      for (int query = 0; query < queries_.size(); query += kLanes<Real>) {
+        const Vector<Real> index = lane_numbers<Real>() + Real(query);
+        const Vector<Real> from_begin = index >= begin ? load(tile[key] + query) : hidden();
+        store(tile[key] + query, index < end ? from_begin : hidden());
+      }
+    }
+  }
+
+  void hide_other_segments(Range keys, Matrix<Real>& tile) const {
+    for (int key = 0; key < keys.size(); ++key) {
+      const Id id = key_ids_[keys.begin + key];
+      for (int query = 0; query < queries_.size(); query += kLanes<Real>) {
+        const Vector<Real> scores = load(tile[key] + query);
+        store(tile[key] + query, load(query_ids_ + query) == id ? scores : hidden());
+      }
+    }
+  }
+
+  void hide_masked(Range keys, Matrix<Real>& tile) {
+    const Matrix<Real>& mask = mask_.read(keys);
+    for (int key = 0; key < keys.size(); ++key) {
+      for (int query = 0; query < queries_.size(); query += kLanes<Real>) {
+        const Vector<Real> scores = load(tile[key] + query);
+        store(tile[key] + query, load(mask[key] + query) == 0 ? hidden() : scores);
+      }
+    }
+  }
+
+  static JAX_GQA_INLINE Vector<Real> hidden() { return broadcast(-kInfinity<Real>); }
+
+  const AttentionInputs& call_;
+  BroadcastTile<Real> mask_;
+  Bounds bounds_{};
+  Range queries_{};
+  const int* key_ids_ = nullptr;  // of the block's KV head; null without segments
+  Id query_ids_[kQueryBlock] = {};
+  int lowest_id_ = 0, highest_id_ = 0;  // among the queries that are not padding
+};
+
+}  // namespace
+}  // namespace jax_gqa::cpu
