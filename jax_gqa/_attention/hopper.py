@@ -1,17 +1,26 @@
 """Chooses and compiles the Hopper kernel for a call."""
 
+import functools
+
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_gqa._attention import traits
+from jax_gqa._attention import hopper_operands, layouts, traits
 from jax_gqa._attention.plan import Call, Plan
 from jax_gqa._runtime import compiler, devices, nvrtc
 from jax_gqa._runtime.errors import NoKernelError
 
-HEAD_SIZES = (64, 128)
-
-# Outside this range, or at 0 and below, the largest product need not be the largest score.
+# Outside this range, 0 and below included, the largest product need not be the largest score.
 _FOLDABLE_SCALES = (2.0**-60, 2.0**60)
+_ADDERS_PER_TILE = 8
+_HANDLER_TRAITS = (
+    "threads",
+    "shared_bytes",
+    "query_tile",
+    "key_tile",
+    "bias_stages",
+    "section_megabytes",
+)
 
 
 def require_support(dtype: DTypeLike, head_dim: int, value_dim: int) -> None:
@@ -23,27 +32,57 @@ def require_support(dtype: DTypeLike, head_dim: int, value_dim: int) -> None:
         raise NoKernelError("JAX_GQA_KERNELS=portable turns the Hopper kernels off")
     if np.dtype(dtype).itemsize != 2:
         raise NoKernelError(f"the GPU kernels take bfloat16 and float16, not {np.dtype(dtype)}")
-    if head_dim != value_dim or head_dim not in HEAD_SIZES:
+    if max(head_dim, value_dim) > layouts.HEAD_SIZES[-1]:
         raise NoKernelError(
-            "the GPU kernels take head size 64 or 128 for both keys and values, "
-            f"not {head_dim} and {value_dim}"
+            f"the GPU kernels take a head size of up to {layouts.HEAD_SIZES[-1]}, "
+            f"not {max(head_dim, value_dim)}"
         )
     nvrtc.version()
 
 
 def _variant(call: Call) -> traits.Variant:
-    key, value = call.operands["key"], call.operands["value"]
+    operands, description = call.operands, call.description
+    key, value, bias = operands["key"], operands["value"], operands.get("bias")
     require_support(key.dtype, key.shape[-1], value.shape[-1])
-    extras = call.operands.keys() & {"scale", "bias", "slopes", "mask", "key_segments", "sinks"}
-    if extras or call.description.softcap or call.description.reproducible:
-        raise NoKernelError("the GPU kernels do not take these options")
+    head_dim, value_dim = layouts.tile_channels(key.shape[-1], value.shape[-1])
+    softcap, alibi, traced = bool(description.softcap), "slopes" in operands, "scale" in operands
+    foldable = not traced and _FOLDABLE_SCALES[0] <= description.scale <= _FOLDABLE_SCALES[1]
+    queries, keys = operands["query"].shape[-2], key.shape[-2]
     return traits.Variant(
         bfloat16=key.dtype != np.float16,
-        head_dim=key.shape[-1],
-        value_dim=value.shape[-1],
-        dropout="stream" in call.operands,
-        prescale=not _FOLDABLE_SCALES[0] <= call.description.scale <= _FOLDABLE_SCALES[1],
+        head_dim=head_dim,
+        value_dim=value_dim,
+        dropout="stream" in operands,
+        traced_scale=traced,
+        # Each of these features multiplies by the scale anyway.
+        prescale=not (foldable or softcap or alibi or bias is not None),
+        softcap=softcap,
+        bias=traits.BiasType["NONE" if bias is None else bias.dtype.name.upper()],
+        copyable_bias=bias is not None
+        and bias.dtype.itemsize == 2
+        and bias.shape[-2:] == (queries, keys)
+        and keys % 8 == 0,
+        alibi=alibi,
+        mask="mask" in operands,
+        segments="key_segments" in operands,
+        sinks="sinks" in operands,
+        reproducible=description.reproducible,
     )
+
+
+def _workspaces(call: Call, layout: traits.Traits) -> dict[str, int]:
+    """32-bit words for each KV head."""
+    if call.kind != "backward":
+        return {"claimed": 1} if call.kind == "forward" else {}
+    group, queries = call.operands["query"].shape[-3:-1]
+    tiles = group * -(-queries // layout.query_tile)
+    channels = traits.padded_channels(layout.variant.head_dim)
+    return {
+        "claimed": 1,
+        "query_grad_sums": tiles * layout.query_tile * channels,
+        "row_terms": tiles * layout.row_term_floats,
+        "last_adders": tiles * _ADDERS_PER_TILE,
+    }
 
 
 def build(layout: traits.Traits) -> compiler.Binary:
@@ -51,26 +90,20 @@ def build(layout: traits.Traits) -> compiler.Binary:
 
 
 def plan(call: Call) -> Plan:
-    variant = _variant(call)
-    workspaces = {"claimed": 1}
-    layout: traits.Traits
-    if call.kind == "forward":
-        layout = traits.forward_traits(variant)
-    else:
-        layout = traits.backward_traits(variant)
-        group, queries = call.operands["query"].shape[-3:-1]
-        tiles = group * -(-queries // layout.query_tile)
-        channels = traits.padded_channels(variant.head_dim)
-        workspaces["query_grad_sums"] = tiles * layout.query_tile * channels
-        workspaces["row_terms"] = tiles * layout.row_term_floats
+    layout = getattr(layouts, call.kind)(_variant(call))
     binary = build(layout)
     attributes = {
         "binary": binary.image,
         "binary_key": binary.key,
         "target": binary.target,
-        **{
-            name: np.int32(getattr(layout, name))
-            for name in ("threads", "shared_bytes", "query_tile", "key_tile", "section_megabytes")
-        },
+        "tile_head_dim": np.int32(layout.variant.head_dim),
+        **{name: np.int32(getattr(layout, name)) for name in _HANDLER_TRAITS},
     }
-    return Plan(attributes, workspaces, token_major=True)
+    return Plan(
+        attributes,
+        _workspaces(call, layout),
+        token_major=True,
+        before=functools.partial(hopper_operands.before_kernel, traits=layout),
+        after=functools.partial(hopper_operands.after_kernel, wanted=call.results),
+        results={name: hopper_operands.aligned(name, x) for name, x in call.results.items()},
+    )

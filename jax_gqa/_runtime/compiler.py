@@ -34,8 +34,8 @@ class Binary:
 
 def _declaration(name: str, value: int) -> str:
     """head_dim=64 -> constexpr int kHeadDim = 64;"""
-    kind = "bool" if isinstance(value, bool) else "int"
-    return f"constexpr {kind} k{name.title().replace('_', '')} = {str(value).lower()};"
+    kind, literal = ("bool", str(value).lower()) if isinstance(value, bool) else ("int", int(value))
+    return f"[[maybe_unused]] constexpr {kind} k{name.title().replace('_', '')} = {literal};"
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def _sources_digest(folder: Path) -> str:
 
 @functools.cache
 def _build(name: str, source: str, target: str, folder: Path) -> Binary:
-    options = [f"-arch={target}", "-std=c++17", "--ptxas-options=-v"]
+    options = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     ingredients = [source, _sources_digest(folder), nvrtc.version(), *options]
     key = hashlib.sha256("\0".join(ingredients).encode()).hexdigest()
     stored = disk_cache.load(key)

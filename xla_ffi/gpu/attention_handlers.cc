@@ -36,7 +36,8 @@ Handler handler(const char* name) {
 
 std::vector<Handler> gpu_handlers() {
   return {handler<hopper::Forward>("attention_forward"),
-          handler<hopper::Backward>("attention_backward")};
+          handler<hopper::Backward>("attention_backward"),
+          handler<hopper::ScoreGrad>("attention_score_grad")};
 }
 
 }  // namespace jax_gqa

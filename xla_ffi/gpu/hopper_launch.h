@@ -15,4 +15,9 @@ struct Backward {
   static void launch(const Program& program, const CallFrame& frame);
 };
 
+struct ScoreGrad {
+  static Program load(cuda::Stream stream, const CallFrame& frame);
+  static void launch(const Program& program, const CallFrame& frame);
+};
+
 }  // namespace jax_gqa::hopper

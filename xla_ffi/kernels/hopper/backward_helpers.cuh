@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backward_workspace.cuh"
-#include "scores.cuh"
 
 namespace jax_gqa {
 
@@ -76,19 +75,38 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
   huge = __syncthreads_or(huge);
   RowTerms& terms = *row_terms(params, blockIdx.x);
   if (threadIdx.x == 0) terms.shifted = huge;
+  if (kReproducible && threadIdx.x < kAddersPerTile)
+    *last_adder(params, blockIdx.x, threadIdx.x) = 0;
   JAX_GQA_UNROLL
   for (int turn = 0; turn < kTurns; ++turn) {
     const float half_sum = quad_sum(delta[turn]);
     const float sum = half_sum + __shfl_xor_sync(kAllLanes, half_sum, 4);
-    const bool sees_keys = row_max[turn] != minus_infinity();
-    const float shift = huge && sees_keys ? row_max[turn] : 0;
-    const int row = turn * kRowsAtOnce + threadIdx.x / 8;
     if (lane() % 8 == 0) {
-      terms.offset[row] =
-          sees_keys ? -(row_max[turn] - shift + log_sum[turn]) * kLog2E : minus_infinity();
-      terms.delta[row] = sees_keys ? __fdividef(sum, problem.dropout.rescale) : 0;
-      terms.shift[row] = shift;
+      terms.set(turn * kRowsAtOnce + threadIdx.x / 8, row_max[turn], log_sum[turn],
+                __fdividef(sum, problem.dropout.rescale), huge);
     }
+  }
+}
+
+// A row's share of the scale's gradient is its query times its sum of dS K. A warp does 16 rows.
+JAX_GQA_INLINE void write_scale_grads(const BackwardParams& params, const QueryTile& tile,
+                                      int slab_row) {
+  const Problem& problem = params.problem;
+  const QueryGradSum& sum = *query_grad_sum(params, blockIdx.x);
+  for (int half = 0; half < 2; ++half) {
+    const int row = tile.first_row + 16 * slab_row + fragment_row(half);
+    const i64 flat_row = i64(tile.flat_head) * problem.queries + row;
+    float share = 0;
+    if (row < problem.queries && problem.row_max[flat_row] != minus_infinity()) {
+      const Element* query = params.query.row<Element>(tile.batch, tile.head, row);
+      for (int group = 0; group < problem.head_dim / 8; ++group) {
+        const float4 sums = sum.slabs[group / 8][slab_row].groups[group % 8][lane()];
+        const float2 pair = unpack(*reinterpret_cast<const u32*>(query + fragment_column(group)));
+        share += half ? pair.x * sums.z + pair.y * sums.w : pair.x * sums.x + pair.y * sums.y;
+      }
+    }
+    share = quad_sum(share) * problem.dropout.rescale;
+    if (row < problem.queries && lane() % 4 == 0) params.scale_grad[flat_row] = share;
   }
 }
 
@@ -97,14 +115,13 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     jax_gqa_backward_finish(const __grid_constant__ BackwardParams params) {
   const Problem& problem = params.problem;
   const QueryTile tile(problem);
-  const float factor = problem.scale * problem.dropout.rescale;
+  const float factor = scale_of(problem, tile.flat_head / problem.group) * problem.dropout.rescale;
   constexpr int kSlabsDown = kQueryTile / 16;
   for (int index = threadIdx.x / 32; index < kHeadChunks * kSlabsDown;
        index += kHelperThreads / 32) {
     const int chunk = index / kSlabsDown, channel = chunk * kChunkChannels;
     const int row = tile.first_row + index % kSlabsDown * 16;
-    const QueryGradSlab& slab =
-        query_grad_sum(params, blockIdx.x)->slabs[chunk][index % kSlabsDown];
+    const Slab& slab = query_grad_sum(params, blockIdx.x)->slabs[chunk][index % kSlabsDown];
     PackedFragment<kChunkChannels> rounded = {};
     if (tile.visited) {
       JAX_GQA_UNROLL
@@ -117,6 +134,8 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     rounded.store(params.query_grad.row<Element>(tile.batch, tile.head, row) + channel,
                   params.query_grad.row_stride, problem.queries - row, problem.head_dim - channel);
   }
+  if (kTracedScale && threadIdx.x / 32 < kSlabsDown)
+    write_scale_grads(params, tile, threadIdx.x / 32);
 }
 
 }  // namespace jax_gqa

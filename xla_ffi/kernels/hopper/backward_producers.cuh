@@ -2,99 +2,95 @@
 #pragma once
 
 #include "backward_shared.cuh"
+#include "loader.cuh"
 
 namespace jax_gqa {
 
-JAX_GQA_INLINE Work describe_key_tile(const Problem& problem, u32 flat_kv_head, u32 rank) {
-  Work work;
-  work.batch = flat_kv_head / problem.kv_heads;
-  work.kv_head = flat_kv_head % problem.kv_heads;
-  work.head = work.kv_head * problem.group;
-  work.first_row = rank * kKeyTile;
-  work.bounds = bounds_of(problem, flat_kv_head).transposed();
-  work.blocks = work.bounds.keys_of_any({work.first_row, work.first_row + kKeyTile})
-                    .blocks_touched(kQueryTile);
-  return work;
-}
+// The warp that claims work and loads everything.
+class BackwardLoader {
+ public:
+  JAX_GQA_INLINE BackwardLoader(const BackwardParams& params, BackwardShared& shared)
+      : params_(params), problem_(params.problem), shared_(shared), loader_(shared.landed) {}
 
-JAX_GQA_INLINE void write_unseen_keys(const BackwardParams& params, const Work& work) {
-  const Problem& problem = params.problem;
-  const Range rows = {work.first_row, smaller(work.first_row + kKeyTile, problem.keys)};
-  write_zero_rows(params.key_grad, work.batch, work.kv_head, rows, problem.head_dim);
-  write_zero_rows(params.value_grad, work.batch, work.kv_head, rows, problem.value_dim);
-}
-
-JAX_GQA_INLINE RowAddress key_rows(const TensorMap& map, const Problem& problem, const Work& work) {
-  return {map, work.batch, work.kv_head, work.first_row, work.bounds.queries, problem.keys};
-}
-
-JAX_GQA_INLINE void load_keys_and_values(const BackwardParams& params, BackwardShared& shared,
-                                         u32 item) {
-  auto& stage = shared.key_stages[shared.key_pipe.acquire(item)];
-  Barrier& full = shared.key_pipe.full[item];
-  full.arrive_expecting(sizeof(stage));
-  stage.keys.load(key_rows(params.key_map, params.problem, shared.work[item]), full);
-  stage.values.load(key_rows(params.value_map, params.problem, shared.work[item]), full);
-}
-
-JAX_GQA_INLINE void load_queries(const BackwardParams& params, BackwardShared& shared, u32 step,
-                                 const Work& work, int tile, int member) {
-  const Problem& problem = params.problem;
-  const auto rows = [&](const TensorMap& map) {
-    return RowAddress(map, work.batch, work.head + member, tile * kQueryTile, work.bounds.keys,
-                      problem.queries);
-  };
-  const u32 stage = shared.query_pipe.acquire(step);
-  Barrier& queries_full = shared.query_pipe.full[step];
-  queries_full.arrive_expecting(sizeof(shared.queries[0]) + sizeof(RowTerms));
-  shared.queries[stage].load(rows(params.query_map), queries_full);
-  const u32 flat_tile = flat_query_tile(problem, work.flat_head(problem) + member, tile);
-  load_record(shared.row_terms[stage], row_terms(params, flat_tile), queries_full);
-
-  // With fewer stages, dO has less time to arrive than Q.
-  if constexpr (kOutputGradStages < 3)
-    shared.output_grads[0].prefetch(rows(params.output_grad_map));
-  auto& output_grads = shared.output_grads[shared.output_grad_pipe.acquire(step)];
-  shared.output_grad_pipe.full[step].arrive_expecting(sizeof(output_grads));
-  output_grads.load(rows(params.output_grad_map), shared.output_grad_pipe.full[step]);
-}
-
-JAX_GQA_INLINE void claim_work_and_load(const BackwardParams& params, BackwardShared& shared) {
-  const Problem& problem = params.problem;
-  const auto describe = [&](u32 head, u32 rank) { return describe_key_tile(problem, head, rank); };
-  const auto write_empty = [&](const Work& work) { write_unseen_keys(params, work); };
-  u32 step = 0;
-  for (u32 item = 0; claim_work(params.schedule, shared.work, item, describe, write_empty);
-       ++item) {
-    const Work& work = shared.work[item];
-    if (kKeyStages == 1 && elected()) {
-      shared.key_stages[0].keys.prefetch(key_rows(params.key_map, problem, work));
-      shared.key_stages[0].values.prefetch(key_rows(params.value_map, problem, work));
-    }
-    const u32 first_step = step;
-    for_each_step(work, problem, [&](int tile, int member) {
+  JAX_GQA_INLINE void run() {
+    const auto write_empty = [&](const Work& work) { write_unseen_keys(work); };
+    for (u32 item = 0; shared_.work.claim(problem_, params_.schedule, item, write_empty); ++item) {
+      const Work& work = shared_.work[item];
       if (elected()) {
-        // A query stage comes free before the only key stage does.
-        if (kKeyStages > 1 && step == first_step) load_keys_and_values(params, shared, item);
-        load_queries(params, shared, step, work, tile, member);
-        if (kKeyStages == 1 && step == first_step) load_keys_and_values(params, shared, item);
+        shared_.keys.prefetch(key_rows(params_.key_map, work));
+        shared_.values.prefetch(key_rows(params_.value_map, work));
       }
-      __syncwarp();
-      ++step;
-    });
+      const u32 first_step = step_;
+      for_each_step(work, problem_, [&](const BlockWalk& walk, int member) {
+        load_queries(work, walk, member);
+        // A stage of queries comes free before the keys do.
+        if (step_ == first_step) load_keys(work, item);
+        if constexpr (kBiasStages > 0) {
+          shared_.bias.load(shared_.bias_stages, params_.bias_map, problem_, step_,
+                            member_slice(problem_.bias, work.bias_slice, member), work.first_row,
+                            walk.block() * kQueryTile);
+        }
+        ++step_;
+      });
+    }
   }
-}
+
+ private:
+  JAX_GQA_INLINE void write_unseen_keys(const Work& work) const {
+    const Range rows = {work.first_row, smaller(work.first_row + kKeyTile, problem_.keys)};
+    write_zero_rows(params_.key_grad, work.batch, work.kv_head, rows, problem_.head_dim);
+    write_zero_rows(params_.value_grad, work.batch, work.kv_head, rows, problem_.value_dim);
+  }
+
+  JAX_GQA_INLINE RowAddress key_rows(const TensorMap& map, const Work& work) const {
+    return {map, work.batch, work.kv_head, work.first_row, work.bounds.queries, problem_.keys};
+  }
+
+  JAX_GQA_INLINE void load_keys(const Work& work, u32 item) {
+    const int* ids = work.padded_row_ids(problem_);
+    shared_.key_pipe.acquire(item);
+    Barrier& full = shared_.key_pipe.full[item];
+    loader_.load(shared_.keys, key_rows(params_.key_map, work), full, ids);
+    loader_.load(shared_.values, key_rows(params_.value_map, work), full, ids);
+  }
+
+  JAX_GQA_INLINE void load_queries(const Work& work, const BlockWalk& walk, int member) {
+    const auto rows = [&](const TensorMap& map) {
+      return RowAddress(map, work.batch, work.head + member, walk.block() * kQueryTile,
+                        work.bounds.keys, problem_.queries);
+    };
+    if (kQueryStages < 3 && elected()) shared_.queries[0].prefetch(rows(params_.query_map));
+    if (kOutputGradStages < 3 && elected()) {
+      shared_.output_grads[0].prefetch(rows(params_.output_grad_map));
+    }
+    const int* ids = walk.padded_column_ids(problem_, work);
+    const u32 flat_tile = flat_query_tile(problem_, work.flat_head + member, walk.block());
+
+    const u32 stage = shared_.query_pipe.acquire(step_);
+    Barrier& full = shared_.query_pipe.full[step_];
+    if (elected()) load_record(shared_.row_terms[stage], row_terms(params_, flat_tile), full);
+    loader_.load(shared_.queries[stage], rows(params_.query_map), full, ids);
+    loader_.load(shared_.output_grads[shared_.output_grad_pipe.acquire(step_)],
+                 rows(params_.output_grad_map), shared_.output_grad_pipe.full[step_], ids);
+  }
+
+  const BackwardParams& params_;
+  const Problem& problem_;
+  BackwardShared& shared_;
+  TileLoader loader_;
+  u32 step_ = 0;
+};
 
 // Each of three warps fills one stage of the ring, so it draws every third step's mask.
 JAX_GQA_INLINE void draw_masks(const Problem& problem, BackwardShared& shared, int stage) {
   static_assert(kMaskStages == 3);
   for (u32 item = 0, step = 0; shared.work.wait(item); ++item) {
-    const Work work = shared.work[item];
-    for_each_step(work, problem, [&](int tile, int member) {
+    const Work& work = shared.work[item];
+    for_each_step(work, problem, [&](const BlockWalk& walk, int member) {
       if (step % kMaskStages == stage) {
-        const MaskSource source(problem, work.flat_head(problem) + member);
+        const MaskSource source(problem, work.flat_head + member);
         shared.mask_pipe.acquire(step);
-        shared.masks[stage].draw(source, tile * kQueryTile, work.first_row);
+        shared.masks[stage].draw(source, walk.block() * kQueryTile, work.first_row);
         shared.mask_pipe.full[step].arrive_as_warp();
       }
       ++step;

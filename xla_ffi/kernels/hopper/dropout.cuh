@@ -26,7 +26,7 @@ JAX_GQA_INLINE void wide_multiply(u32 word, u32 factor, u32& high, u32& low) {
 // One head's stream, as seen by a warp whose lanes are the 32 keys of a dropout tile.
 class MaskSource {
  public:
-  JAX_GQA_INLINE MaskSource(const Problem& problem, i64 flat_head)
+  JAX_GQA_INLINE MaskSource(const Problem& problem, u32 flat_head)
       : stream_(problem.stream[flat_head]), thresholds_(problem.dropout.threshold * 0x01010101u) {
     stream_.seed_low = uniform(stream_.seed_low);
     stream_.seed_high = uniform(stream_.seed_high);
@@ -59,6 +59,7 @@ class ForwardMask {
 
   JAX_GQA_INLINE void draw(const MaskSource& source, int warp, int first_query, int first_key) {
     constexpr int kAcross = kKeyTile / kDropoutTile;
+    static_assert(!kDropout || kKeyTile == 64 || kKeyTile == 128);
     const int key_tile = warp % kAcross, key = key_tile * kDropoutTile + lane();
     JAX_GQA_UNROLL
     for (int turn = 0; turn < kQueryTile / kDropoutTile * kAcross / kDrawingWarps; ++turn) {
@@ -104,9 +105,16 @@ class BackwardMask {
   struct Flags {
     u32 words[2];
 
-    JAX_GQA_INLINE bool keeps(int group, int half, int odd) const {
-      const int byte = (group & 2) + odd, draw = group / 4 * 2 + group % 2;
-      return words[half] >> (8 * byte + 8 - kDraws + draw) & 1;
+    // Calls visit(kept, group, half, odd) for each of the thread's weights. Taking a byte's bits
+    // together lets one instruction turn several of them into predicates.
+    template <class Visit>
+    JAX_GQA_INLINE void for_each(Visit visit) const {
+      JAX_GQA_UNROLL
+      for (int i = 0; i < 8 * kDraws; ++i) {
+        const int draw = i % 4 + i / 32 * 4, half = i / 4 % 2, byte = i / 8 % 4;
+        const bool kept = !kDropout || (words[half] >> (8 * byte + 8 - kDraws + draw) & 1);
+        visit(kept, draw / 2 * 4 + (byte & 2) + draw % 2, half, byte % 2);
+      }
     }
   };
 

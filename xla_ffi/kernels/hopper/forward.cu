@@ -11,8 +11,9 @@ namespace jax_gqa {
 
 class ForwardConsumer {
  public:
-  JAX_GQA_INLINE ForwardConsumer(const Problem& problem, ForwardShared& shared, int index)
-      : problem_(problem),
+  JAX_GQA_INLINE ForwardConsumer(const ForwardParams& params, ForwardShared& shared, int index)
+      : problem_(params.problem),
+        sinks_(params.sinks),
         shared_(shared),
         turns_(index),
         group_row_(64 * index),
@@ -38,29 +39,24 @@ class ForwardConsumer {
   }
 
  private:
-  using Scores = Fragment<kKeyTile>;
-
   JAX_GQA_INLINE void first_step() {
     Scores scores;
     enter_tile();
     start_scores(scores);
     turns_.pass();
-    finish_products<0>(scores);
-    weigh(scores);
+    weigh<0>(scores);
     keep_weights(scores);
     output_.clear();
   }
 
   JAX_GQA_INLINE void middle_steps() {
 #pragma unroll 1
-    while (block_ > first_block_) {
+    while (walk_.advance(problem_, shared_.work[tile_])) {
       Scores scores;
-      --block_;
       start_scores(scores);
       start_output();
       turns_.pass();
-      finish_products<1>(scores);
-      const Correction correction = weigh(scores);
+      const Correction correction = weigh<1>(scores);
       finish_output();
       keep_weights(scores);
       if (correction.needed) output_.scale_rows(correction.factors);
@@ -77,8 +73,7 @@ class ForwardConsumer {
     start_output();
     turns_.pass();
     const Normaliser normaliser = write_statistics(tile_ - 1, finished);
-    finish_products<1>(scores);
-    weigh(scores);
+    weigh<1>(scores);
     finish_output();
     keep_weights(scores);
     write_output(tile_ - 1, normaliser);
@@ -94,9 +89,8 @@ class ForwardConsumer {
 
   JAX_GQA_INLINE void enter_tile() {
     const Work& work = shared_.work[tile_];
-    first_block_ = uniform(work.blocks.begin);
-    block_ = uniform(work.blocks.end) - 1;
-    unmasked_ = fully_visible_blocks(work, work.first_row + warp_row_, kKeyTile);
+    walk_ = BlockWalk(work);
+    within_bounds_ = blocks_within_bounds(work, warp_row_);
     softmax_ = {};
     row_stage_ = shared_.row_pipe.wait(tile_);
   }
@@ -108,14 +102,22 @@ class ForwardConsumer {
                             keys.over_channels());
   }
 
+  // Waits for Q K^T, which kLater other products have followed, and turns it into weights.
+  template <int kLater>
   JAX_GQA_INLINE Correction weigh(Scores& scores) {
+    const ScoreRule rule(problem_, shared_.work[tile_], 0, warp_row_, walk_.block());
+    finish_products<kLater>(scores);
     shared_.key_pipe.release(step_);
-    transform_scores(scores, problem_);
-    if (!unmasked_.contains(block_)) {
-      const Work& work = shared_.work[tile_];
-      hide_invisible(scores, work.bounds, work.first_row + warp_row_, block_ * kKeyTile);
+    rule.cap(scores);
+    if constexpr (kBiasStages > 0) {
+      rule.add_terms(scores, [&](auto add) {
+        shared_.bias.visit(shared_.bias_stages, scores, step_, warp_row_ / 16, add);
+      });
+    } else {
+      rule.add_terms(scores);
     }
-    const Correction correction = softmax_.weigh(scores, score_unit(problem_));
+    rule.hide(scores, within_bounds_.contains(walk_.block()), walk_.segments_alike());
+    const Correction correction = softmax_.weigh(scores, rule.unit());
     scores.pin();  // keeps the exponentials ahead of the work on the output
     return correction;
   }
@@ -146,17 +148,17 @@ class ForwardConsumer {
 
   JAX_GQA_INLINE Normaliser write_statistics(u32 tile, const RunningSoftmax& softmax) const {
     const Work& work = shared_.work[tile];
-    const i64 first = work.flat_head(problem_) * problem_.queries;
+    const i64 first = i64(work.flat_head) * problem_.queries;
     Normaliser normaliser;
     JAX_GQA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float sum = softmax.row_sum(half);
+      const RowTotal total = softmax.total(half, kSinks ? __ldg(sinks_ + work.flat_head) : 0);
       const int row = work.first_row + warp_row_ + fragment_row(half);
       if (lane() % 4 == 0 && row < problem_.queries) {
-        problem_.row_max[first + row] = sum == 0 ? minus_infinity() : softmax.row_max(half);
-        problem_.log_sum[first + row] = sum == 0 ? 0 : __logf(sum);
+        problem_.row_max[first + row] = total.row_max;
+        problem_.log_sum[first + row] = total.log_sum;
       }
-      normaliser.factors[half] = sum == 0 ? 0 : __fdividef(problem_.dropout.rescale, sum);
+      normaliser.factors[half] = total.inverse * problem_.dropout.rescale;
     }
     return normaliser;
   }
@@ -174,14 +176,15 @@ class ForwardConsumer {
   }
 
   const Problem& problem_;
+  const float* sinks_;
   ForwardShared& shared_;
   const Turns<kConsumers> turns_;
   const int group_row_, warp_row_;  // within the tile
 
   u32 tile_ = 0, step_ = 0;  // counted over the block's whole life
   u32 row_stage_;
-  int block_, first_block_;
-  Range unmasked_;
+  BlockWalk walk_;
+  Range within_bounds_;
 
   RunningSoftmax softmax_;
   PackedFragment<kKeyTile> weights_;
@@ -212,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (kDropout) draw_masks(params.problem, shared);
   } else {
     set_registers<kConsumerRegisters>();
-    ForwardConsumer(params.problem, shared, role - 1).run();
+    ForwardConsumer(params, shared, role - 1).run();
   }
 }
 

@@ -1,9 +1,9 @@
 // The forward kernel's shared memory.
 #pragma once
 
+#include "bias.cuh"
 #include "dropout.cuh"
-#include "tile.cuh"
-#include "work.cuh"
+#include "scheduler.cuh"
 
 namespace jax_gqa {
 
@@ -18,18 +18,22 @@ struct ForwardShared {
   } rows[kQueryStages];
   SharedTile<kKeyTile, kHeadDim> keys[kKeyStages];
   SharedTile<kKeyTile, kValueDim> values[kKeyStages];
+  BiasTiles::Stages bias_stages;
   OptionalStages<ForwardMask, kDropout * kMaskStages> masks;
 
   WorkRing work;
-  Barrier time_to_claim;
+  Barrier time_to_claim, values_landed;
   Pipeline<kQueryStages> row_pipe;  // one step for each tile
   StageBarriers<kQueryStages> output_written;
   Pipeline<kKeyStages> key_pipe, value_pipe;  // one step for each block of keys
   Pipeline<kMaskStages> mask_pipe;
+  BiasTiles bias;
 
   JAX_GQA_INLINE void init_barriers() {
     work.init();
     time_to_claim.init(1);
+    values_landed.init(1);
+    bias.init();
     row_pipe.init(1, 1);
     output_written.init(kConsumerWarps);
     key_pipe.init(1, kConsumerWarps);

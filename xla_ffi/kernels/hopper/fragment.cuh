@@ -9,9 +9,10 @@ namespace jax_gqa {
 using Element = u16;
 
 // Two elements in a word, `low` first in memory.
+template <bool kAsBfloat16 = kBfloat16>
 JAX_GQA_INLINE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (kBfloat16) {
+  if constexpr (kAsBfloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -19,12 +20,14 @@ JAX_GQA_INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+template <bool kAsBfloat16 = kBfloat16>
 JAX_GQA_INLINE float2 unpack(u32 pair) {
-  if constexpr (kBfloat16) return {__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu)};
-  float2 values;
-  asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
-      : "=f"(values.x), "=f"(values.y)
-      : "r"(pair));
+  float2 values = {__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu)};
+  if constexpr (!kAsBfloat16) {
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+  }
   return values;
 }
 
@@ -109,6 +112,13 @@ struct Fragment {
 JAX_GQA_INLINE void store_matrices(u32 address, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+JAX_GQA_INLINE void load_matrices(u32* words, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
                : "memory");
 }
 

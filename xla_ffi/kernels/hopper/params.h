@@ -1,6 +1,7 @@
 // The arguments of the Hopper kernels. The handlers fill them in.
 #pragma once
 
+#include "../common/broadcast.h"
 #include "../common/philox.h"
 #include "../common/visibility.h"
 
@@ -17,12 +18,32 @@ struct alignas(64) TensorMap {
 // Channels in one 128-byte line of a shared-memory tile.
 constexpr int kChunkChannels = 64;
 
+// The segment ids of one tile. `hashes` has a bit set for each id, chosen by a hash of it.
+struct alignas(16) SegmentSummary {
+  int lowest, highest;  // padding aside
+  u32 hashes;
+  int has_padding;
+};
+
+// [batch, kv_heads, tiles, ...]
+struct SegmentTable {
+  const int* ids;
+  const SegmentSummary* summaries;
+  int tiles;
+};
+
+// attention_call.h describes most of these. An array is null unless the variant has its feature.
 struct Problem {
   int kv_heads, group, queries, keys, head_dim, value_dim;
-  float scale;
+  float scale, softcap;
   DropoutRule dropout;
   const Bounds* bounds;
   const DropoutStream* stream;
+  const float* scales;
+  const float* slopes;
+  const int* query_offsets;
+  Broadcast bias, mask_bits;
+  SegmentTable row_segments, column_segments;
   float* row_max;
   float* log_sum;
 };
@@ -37,22 +58,37 @@ struct Schedule {
 };
 
 struct ForwardParams {
-  TensorMap query_map, key_map, value_map, output_map;
+  TensorMap query_map, key_map, value_map, output_map, bias_map;
   Problem problem;
   Schedule schedule;
   Strided output;
+  const float* sinks;
 };
 
 struct BackwardParams {
-  TensorMap query_map, key_map, value_map, output_grad_map;
+  TensorMap query_map, key_map, value_map, output_grad_map, bias_map;
   Problem problem;
   Schedule schedule;
-  Strided output, output_grad, query_grad, key_grad, value_grad;
+  Strided query, output, output_grad, query_grad, key_grad, value_grad;
   const float* lse_grad;  // or null
-  // Both are [batch, head, query tile, ...]; see backward_workspace.cuh.
+  float* scale_grad;
+  // All are [batch, head, query tile, ...]; see backward_workspace.cuh.
   float* row_terms;
   float* query_grad_sums;
+  u32* last_adders;
 };
+
+struct ScoreGradParams {
+  TensorMap query_map, key_map, value_map, output_grad_map;
+  Problem problem;
+  const float* delta;
+  Broadcast sums;      // float32 if it has one row, else of the bias's type
+  u32 tiles, sharers;  // of `sums`
+  bool of_slopes;
+};
+
+// Each of the backward kernel's consumer warps adds to its own part of a tile's dQ.
+constexpr int kAddersPerTile = 8;
 
 // The block size of the kernels that run before and after the main backward kernel.
 constexpr int kHelperThreads = 256;

@@ -11,6 +11,11 @@ struct Correction {
   float factors[2];
 };
 
+struct RowTotal {
+  float row_max, log_sum;
+  float inverse;  // normalises the row's weights; 0 if it saw no key
+};
+
 class RunningSoftmax {
  public:
   // Turns a block of scores, in multiples of `unit`, into weights exp(score - row_max).
@@ -31,10 +36,16 @@ class RunningSoftmax {
     return correction;
   }
 
-  JAX_GQA_INLINE float row_max(int half) const { return max_[half]; }
-
-  // 0 if the row has seen no key. The whole warp must call this.
-  JAX_GQA_INLINE float row_sum(int half) const { return quad_sum(sum_[half]); }
+  // The whole warp must call this. `sink` counts only with kSinks.
+  JAX_GQA_INLINE RowTotal total(int half, float sink) const {
+    const float of_keys = quad_sum(sum_[half]);
+    const float row_max = kSinks ? fmaxf(max_[half], sink) : max_[half];
+    const float shrink = kSinks ? fast_exp2((max_[half] - row_max) * kLog2E) : 1;
+    const float sum = of_keys * shrink + (kSinks ? fast_exp2((sink - row_max) * kLog2E) : 0);
+    const bool empty = of_keys == 0;
+    return {empty ? minus_infinity() : row_max, empty ? 0 : __logf(sum),
+            empty ? 0 : shrink * fast_reciprocal(sum)};
+  }
 
  private:
   // The maximum may lag by this much, so that most blocks need no correction. Weights then reach

@@ -12,6 +12,11 @@ struct SharedOperand {
   static constexpr int kTransposed = kSumsOverRows;
   u32 address;
 
+  // As a right operand, without its first `column` columns, a multiple of 64.
+  JAX_GQA_INLINE SharedOperand from_column(int column) const {
+    return {address + (kSumsOverRows ? column / kChunkChannels * kChunkBytes : column * 128)};
+  }
+
   // The wgmma descriptor of the `slice`th 16 summed indices.
   JAX_GQA_INLINE u64 descriptor(int slice) const {
     constexpr u64 kSwizzle128 = u64(1) << 62, kEightRowStride = u64(1024 >> 4) << 32;
@@ -26,6 +31,7 @@ struct SharedOperand {
 template <int kRows, int kChannels>
 class alignas(1024) SharedTile {
  public:
+  static constexpr int kRowCount = kRows;
   static constexpr int kChunks = (kChannels + kChunkChannels - 1) / kChunkChannels;
   static constexpr int kChunkBytes = kRows * 128;
 
@@ -36,8 +42,9 @@ class alignas(1024) SharedTile {
     return {address(first_chunk)};
   }
 
-  // `done` must expect sizeof(*this) bytes.
+  // Counts as one arrival at `done`.
   JAX_GQA_INLINE void load(const RowAddress& from, Barrier& done) {
+    done.arrive_expecting(sizeof(bytes_));
     JAX_GQA_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       load_box(address(chunk), from, chunk * kChunkChannels, done);
@@ -62,6 +69,30 @@ class alignas(1024) SharedTile {
     JAX_GQA_UNROLL
     for (int slice = 0; slice < kChannels / 16; ++slice) {
       store_matrices(lane_address(first_row, slice), &rows.words[4 * slice]);
+    }
+  }
+
+  // A warp reads 16 rows by the `slice`th 16 channels.
+  JAX_GQA_INLINE PackedFragment<16> read(int first_row, int slice) const {
+    PackedFragment<16> square;
+    load_matrices(square.words, lane_address(first_row, slice));
+    return square;
+  }
+
+  // The same square with channels as its rows. `slice` is below 4.
+  JAX_GQA_INLINE PackedFragment<16> read_transposed(int first_row, int slice) const {
+    PackedFragment<16> square;
+    const int row = lane() % 8 + lane() / 16 * 8, unit = 2 * slice + lane() / 8 % 2;
+    load_matrices_transposed(square.words,
+                             address(0) + row * 128 + (unit ^ lane() % 8) * 16 + first_row * 128);
+    return square;
+  }
+
+  JAX_GQA_INLINE void clear_row(int row) {
+#pragma unroll 1
+    for (int unit = 0; unit < 8 * kChunks; ++unit) {
+      const int offset = unit / 8 * kChunkBytes + row * 128 + (unit ^ row) % 8 * 16;
+      *reinterpret_cast<uint4*>(bytes_ + offset) = {};
     }
   }
 

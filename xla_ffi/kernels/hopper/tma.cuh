@@ -6,42 +6,51 @@
 
 namespace jax_gqa {
 
-// A row of one head of an array.
+// The corner of a tile in one head of an array.
 struct RowAddress {
   const TensorMap& map;
-  int batch, head, shift, shifted_row;
+  int batch, head, shift, shifted_row, channel;
 
   // The array has `rows` rows, of which this sequence fills `length`. See TensorMap.
   JAX_GQA_INLINE RowAddress(const TensorMap& map, int batch, int head, int row, int length,
-                            int rows)
-      : map(map), batch(batch), head(head), shift(length), shifted_row(rows - length + row) {}
+                            int rows, int channel = 0)
+      : map(map),
+        batch(batch),
+        head(head),
+        shift(length),
+        shifted_row(rows - length + row),
+        channel(channel) {}
 };
 
 JAX_GQA_INLINE void load_box(u32 destination, const RowAddress& from, int channel, Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2,%3,%4,%5,%6}], [%7];" ::"r"(destination),
-      "l"(&from.map), "r"(channel), "r"(from.shifted_row), "r"(from.shift), "r"(from.head),
-      "r"(from.batch), "r"(done.address())
+      "l"(&from.map), "r"(from.channel + channel), "r"(from.shifted_row), "r"(from.shift),
+      "r"(from.head), "r"(from.batch), "r"(done.address())
       : "memory");
 }
 
 JAX_GQA_INLINE void prefetch_box(const RowAddress& from, int channel) {
   asm volatile(
       "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&from.map),
-      "r"(channel), "r"(from.shifted_row), "r"(from.shift), "r"(from.head), "r"(from.batch));
+      "r"(from.channel + channel), "r"(from.shifted_row), "r"(from.shift), "r"(from.head),
+      "r"(from.batch));
 }
 
 JAX_GQA_INLINE void store_box(const RowAddress& to, int channel, u32 source) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4,%5}], [%6];" ::"l"(
           &to.map),
-      "r"(channel), "r"(to.shifted_row), "r"(to.shift), "r"(to.head), "r"(to.batch), "r"(source)
+      "r"(to.channel + channel), "r"(to.shifted_row), "r"(to.shift), "r"(to.head), "r"(to.batch),
+      "r"(source)
       : "memory");
 }
 
+// Counts as one arrival at `done`.
 template <class Record>
 JAX_GQA_INLINE void load_record(Record& destination, const Record* source, Barrier& done) {
+  done.arrive_expecting(sizeof(Record));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(&destination)),

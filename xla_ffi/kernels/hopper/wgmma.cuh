@@ -17,13 +17,26 @@ struct Wgmma;
 #define JAX_GQA_32(d, i) \
   JAX_GQA_8(d, i), JAX_GQA_8(d, i + 8), JAX_GQA_8(d, i + 16), JAX_GQA_8(d, i + 24)
 #define JAX_GQA_RESULT_64(d) JAX_GQA_32(d, 0)
+#define JAX_GQA_RESULT_80(d) JAX_GQA_RESULT_64(d), JAX_GQA_8(d, 32)
+#define JAX_GQA_RESULT_96(d) JAX_GQA_RESULT_80(d), JAX_GQA_8(d, 40)
 #define JAX_GQA_RESULT_128(d) JAX_GQA_RESULT_64(d), JAX_GQA_32(d, 32)
+#define JAX_GQA_RESULT_192(d) JAX_GQA_RESULT_128(d), JAX_GQA_32(d, 64)
+#define JAX_GQA_RESULT_256(d) JAX_GQA_RESULT_192(d), JAX_GQA_32(d, 96)
 #define JAX_GQA_NAMES_64 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define JAX_GQA_NAMES_128 JAX_GQA_NAMES_64 "," \
-  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAX_GQA_NAMES_80 JAX_GQA_NAMES_64 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define JAX_GQA_NAMES_96 JAX_GQA_NAMES_80 \
+  ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define JAX_GQA_NAMES_128 JAX_GQA_NAMES_96 \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JAX_GQA_NAMES_192 JAX_GQA_NAMES_128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define JAX_GQA_NAMES_256 JAX_GQA_NAMES_192 \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define JAX_GQA_WGMMA_OF_TYPE(type, N, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type \
@@ -50,7 +63,11 @@ struct Wgmma;
   };
 
 JAX_GQA_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+JAX_GQA_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+JAX_GQA_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 JAX_GQA_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+JAX_GQA_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+JAX_GQA_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 template <bool kAdd, int kColumns, int kChunkBytes, bool kTransposed, class Right>
@@ -64,8 +81,14 @@ JAX_GQA_INLINE void multiply_slice(Fragment<kColumns>& result,
 template <bool kAdd, int kColumns, int kDepth, class Right>
 JAX_GQA_INLINE void multiply_slice(Fragment<kColumns>& result, const PackedFragment<kDepth>& left,
                                    Right right, int slice) {
-  Wgmma<kColumns>::template from_registers<kAdd, Right::kTransposed>(
-      result.values, &left.words[4 * slice], right.descriptor(slice));
+  // The assembler wants each instruction to fit in the registers that a thread has at launch.
+  constexpr int kAtOnce = kColumns == 256 && kThreads > 384 ? 128 : kColumns;
+  JAX_GQA_UNROLL
+  for (int first = 0; first < kColumns; first += kAtOnce) {
+    Wgmma<kAtOnce>::template from_registers<kAdd, Right::kTransposed>(
+        &result.values[first / 2], &left.words[4 * slice],
+        right.from_column(first).descriptor(slice));
+  }
 }
 
 template <int kDepth, bool kAdd, int kColumns, class Left, class Right>

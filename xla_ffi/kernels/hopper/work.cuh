@@ -1,94 +1,135 @@
-// How a resident block claims items of work, and tells its other warps about them.
+// A piece of work, and the walk over its blocks.
 #pragma once
 
-#include "fragment.cuh"
-#include "params.h"
-#include "pipeline.cuh"
+#include "segments.cuh"
 
 namespace jax_gqa {
 
-// A tile of rows, and the blocks of columns that it sees. In the forward pass rows are queries and
-// columns are keys; in the backward pass it is the reverse, and `bounds` is transposed.
-struct alignas(16) Work {
-  Bounds bounds;
-  Range blocks;  // ends below 0 when there is no more work
-  int first_row;
-  int batch;
-  int kv_head;
-  int head;  // in the backward pass, the first of the group
-
-  JAX_GQA_INLINE i64 flat_head(const Problem& problem) const {
-    return i64(batch) * (problem.kv_heads * problem.group) + head;
-  }
-};
+// In the forward pass rows are queries and columns are keys. In the others it is the reverse.
+constexpr int kRowTile = kKeysAreRows ? kKeyTile : kQueryTile;
+constexpr int kColumnBlock = kKeysAreRows ? kQueryTile : kKeyTile;
 
 JAX_GQA_INLINE Bounds bounds_of(const Problem& problem, u32 flat_kv_head) {
   return problem.bounds[flat_kv_head].confined(problem.queries, problem.keys);
 }
 
-// The scheduler cannot get eight items ahead of the slowest warp, so entries need no release.
-class WorkRing {
- public:
-  JAX_GQA_INLINE void init() { announced_.init(1); }
-  JAX_GQA_INLINE Work& operator[](u32 index) { return entries_[index % kEntries]; }
-  JAX_GQA_INLINE void announce(u32 index) { announced_[index].arrive_as_warp(); }
+JAX_GQA_INLINE float scale_of(const Problem& problem, u32 flat_kv_head) {
+  return kTracedScale ? __ldg(problem.scales + flat_kv_head) : problem.scale;
+}
 
-  // A whole warp waits. False when there is no more work.
-  JAX_GQA_INLINE bool wait(u32 index) {
-    return uniform(entries_[announced_.wait(index)].blocks.end) >= 0;
+// A tile of rows of one head, and the blocks of columns that it sees.
+struct alignas(16) Work {
+  Bounds bounds;  // with rows in the place of queries
+  Range blocks;
+  int first_row;
+  int batch;
+  int kv_head;
+  int head;  // in the backward pass, the first of the group
+  u32 flat_kv_head, flat_head;
+  u32 bias_slice, mask_slice;
+  SegmentWindow window;  // from the last block down
+  bool rows_padded;      // by negative segment ids
+
+  JAX_GQA_INLINE void describe(const Problem& problem, u32 head_in_batch, int tile) {
+    const u32 flat_kv = head_in_batch / problem.group, sequence = flat_kv / problem.kv_heads;
+    const Bounds by_query = bounds_of(problem, flat_kv);
+    const Bounds by_row = kKeysAreRows ? by_query.transposed() : by_query;
+    flat_head = head_in_batch;
+    flat_kv_head = flat_kv;
+    batch = sequence;
+    kv_head = flat_kv - sequence * problem.kv_heads;
+    head = head_in_batch - sequence * problem.kv_heads * problem.group;
+    first_row = tile * kRowTile;
+    if constexpr (kBias) bias_slice = problem.bias.slice_of(head_in_batch);
+    if constexpr (kMask) mask_slice = problem.mask_bits.slice_of(head_in_batch);
+    bounds = by_row;
+    blocks =
+        by_row.keys_of_any({tile * kRowTile, (tile + 1) * kRowTile}).blocks_touched(kColumnBlock);
+  }
+
+  JAX_GQA_INLINE int tile() const { return u32(first_row) / kRowTile; }
+
+  JAX_GQA_INLINE const SegmentSummary* row_summaries(const Problem& problem) const {
+    return problem.row_segments.summaries + i64(flat_kv_head) * problem.row_segments.tiles;
+  }
+  JAX_GQA_INLINE const SegmentSummary* column_summaries(const Problem& problem) const {
+    return problem.column_segments.summaries + i64(flat_kv_head) * problem.column_segments.tiles;
+  }
+  JAX_GQA_INLINE const int* row_ids(const Problem& problem) const {
+    const SegmentTable& table = problem.row_segments;
+    return table.ids + i64(flat_kv_head) * table.tiles * kRowTile + first_row;
+  }
+  JAX_GQA_INLINE const int* column_ids(const Problem& problem, int block) const {
+    const SegmentTable& table = problem.column_segments;
+    return table.ids + (i64(flat_kv_head) * table.tiles + block) * kColumnBlock;
+  }
+
+  // The ids to hand to a TileLoader: null unless there is padding among them.
+  JAX_GQA_INLINE const int* padded_row_ids(const Problem& problem) const {
+    return kSegments && uniform(int(rows_padded)) ? row_ids(problem) : nullptr;
+  }
+
+  JAX_GQA_INLINE SegmentWindow window_from(const Problem& problem, int top, int bottom) const {
+    return SegmentWindow::look(row_summaries(problem) + tile(), column_summaries(problem), top,
+                               bottom);
+  }
+
+  // A whole warp trims `blocks` to those from the first to the last that share a segment.
+  JAX_GQA_INLINE void trim_to_segments(const Problem& problem) {
+    const SegmentSummary* own = row_summaries(problem) + tile();
+    const Range span = span_of_matches(own, column_summaries(problem), blocks);
+    const SegmentWindow first_window =
+        span.empty() ? SegmentWindow{} : window_from(problem, span.end - 1, span.begin);
+    __syncwarp();
+    if (elected()) {
+      blocks = span;
+      window = first_window;
+      rows_padded = own->has_padding;
+    }
+    __syncwarp();
+  }
+};
+
+// A warp's place among a Work's blocks. It goes from the last to the first, and passes over those
+// that share no segment with the rows.
+class BlockWalk {
+ public:
+  BlockWalk() = default;
+
+  JAX_GQA_INLINE explicit BlockWalk(const Work& work)
+      : first_(uniform(work.blocks.begin)), block_(uniform(work.blocks.end) - 1) {
+    if constexpr (kSegments) {
+      window_ = {uniform(work.window.matching), uniform(work.window.alike),
+                 uniform(work.window.padded)};
+      bit_ = 1;
+    }
+  }
+
+  JAX_GQA_INLINE int block() const { return block_; }
+  JAX_GQA_INLINE int most_blocks_left() const { return block_ - first_; }
+  JAX_GQA_INLINE bool segments_alike() const { return !kSegments || (window_.alike & bit_); }
+
+  JAX_GQA_INLINE const int* padded_column_ids(const Problem& problem, const Work& work) const {
+    return kSegments && (window_.padded & bit_) ? work.column_ids(problem, block_) : nullptr;
+  }
+
+  // False if this was the last block.
+  JAX_GQA_INLINE bool advance(const Problem& problem, const Work& work) {
+    if (block_ == first_) return false;
+    do {
+      --block_;
+      if (kSegments && (bit_ <<= 1) == 0) {
+        window_ = work.window_from(problem, block_, first_);
+        bit_ = 1;
+      }
+    } while (kSegments && !(window_.matching & bit_));
+    return true;
   }
 
  private:
-  static constexpr int kEntries = 8;
-  Work entries_[kEntries];
-  StageBarriers<kEntries> announced_;
+  int first_, block_;
+  SegmentWindow window_;
+  u32 bit_;
 };
-
-// One warp claims the block's next item that has anything to compute, and announces it as entry
-// `index`. describe(flat head, rank) gives an item's Work, with rank 0 the longest of a head's
-// tiles. write_empty(work) deals with the items passed over. False when there is no more work.
-template <class Describe, class WriteEmpty>
-JAX_GQA_INLINE bool claim_work(const Schedule& schedule, WorkRing& ring, u32 index,
-                               Describe describe, WriteEmpty write_empty) {
-  const u32 items = schedule.heads * schedule.tiles;
-  Work& work = ring[index];
-  for (bool first = index == 0;; first = false) {
-    if (elected()) {
-      u32 item = blockIdx.x;
-      if (!first) item = items <= gridDim.x ? items : gridDim.x + atomicAdd(schedule.claimed, 1);
-      if (item < items) {
-        const u32 first_head =
-            item / (schedule.section_heads * schedule.tiles) * schedule.section_heads;
-        const u32 heads = min(schedule.section_heads, schedule.heads - first_head);
-        const u32 in_section = item - first_head * schedule.tiles;
-        work = describe(first_head + in_section % heads, in_section / heads);
-      } else {
-        work.blocks = {0, -1};
-      }
-    }
-    __syncwarp();
-    const Range blocks = {uniform(work.blocks.begin), uniform(work.blocks.end)};
-    const bool more = blocks.end >= 0;
-    if (!more || !blocks.empty()) {
-      ring.announce(index);
-      return more;
-    }
-    write_empty(work);
-    __syncwarp();
-  }
-}
-
-// One warp zeroes rows of one head. `channels` is a multiple of 8.
-JAX_GQA_INLINE void write_zero_rows(const Strided& array, int batch, int head, Range rows,
-                                    int channels) {
-#pragma unroll 1
-  for (int row = rows.begin + lane() / 8; row < rows.end; row += 4) {
-    Element* line = array.row<Element>(batch, head, row);
-#pragma unroll 1
-    for (int channel = lane() % 8 * 8; channel < channels; channel += 64) {
-      *reinterpret_cast<uint4*>(line + channel) = {};
-    }
-  }
-}
 
 }  // namespace jax_gqa

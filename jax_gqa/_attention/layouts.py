@@ -1,0 +1,105 @@
+"""Chooses each Hopper kernel's traits: the first of a list, best first, that fits.
+
+docs/hopper-kernels.md gives the reasons for the order.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from jax_gqa._attention.traits import (
+    SHARED_LIMIT,
+    BackwardTraits,
+    ForwardTraits,
+    ScoreGradTraits,
+    Traits,
+    Variant,
+)
+
+HEAD_SIZES = (64, 96, 128, 192, 256)
+
+AnyTraits = TypeVar("AnyTraits", bound=Traits)
+
+
+def tile_channels(head_dim: int, value_dim: int) -> tuple[int, int]:
+    """The head sizes of the kernel that serves arrays of these sizes."""
+    head, value = (next(size for size in HEAD_SIZES if size >= x) for x in (head_dim, value_dim))
+    if max(head, value) <= 128:
+        return max(head, value), max(head, value)
+    return max(head, 128), max(value, 128)
+
+
+def _first_that_fits(candidates: Iterable[AnyTraits]) -> AnyTraits:
+    return next(traits for traits in candidates if traits.shared_bytes <= SHARED_LIMIT)
+
+
+def _has_score_features(variant: Variant) -> bool:
+    return any((variant.softcap, variant.bias, variant.alibi, variant.mask, variant.segments))
+
+
+def _forward_candidates(variant: Variant) -> Iterator[ForwardTraits]:
+    featured = _has_score_features(variant)
+    query_tile, consumer, producer, mask = 128, 232, 40, 56
+    if variant.dropout:
+        consumer, producer, mask = (216, 40, 40) if featured else (216, 24, 56)
+    elif variant.head_dim == 64 and not featured:
+        query_tile, consumer, producer = 192, 160, 32
+    # The masks of dropout, and the tiles of a bias, come in multiples of 64 keys.
+    key_tiles = (128, 64) if variant.dropout or variant.copyable_bias else (128, 96, 80, 64)
+    for key_tile in key_tiles:
+        fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
+        if fragments + 28 > consumer:
+            continue
+        for query_stages, key_stages in ((3, 4), (3, 3), (2, 3), (3, 2), (2, 2), (1, 2)):
+            for bias_stages in (4, 2) if variant.copyable_bias else (0,):
+                yield ForwardTraits(
+                    variant=variant,
+                    query_tile=query_tile,
+                    key_tile=key_tile,
+                    query_stages=query_stages,
+                    key_stages=key_stages,
+                    bias_stages=bias_stages,
+                    consumer_registers=consumer,
+                    producer_registers=producer,
+                    mask_registers=mask,
+                    section_megabytes=16,
+                )
+
+
+def forward(variant: Variant) -> ForwardTraits:
+    variant = dataclasses.replace(variant, reproducible=False)
+    return _first_that_fits(_forward_candidates(variant))
+
+
+def backward(variant: Variant) -> BackwardTraits:
+    wide = max(variant.head_dim, variant.value_dim) > 128
+    consumer, producer = (232, 40) if variant.dropout or variant.segments else (240, 24)
+    return _first_that_fits(
+        BackwardTraits(
+            variant=variant,
+            query_tile=128 if variant.head_dim == 64 else 64,
+            key_tile=64 if wide else 128,
+            query_stages=query_stages,
+            output_grad_stages=output_grad_stages,
+            bias_stages=2 if variant.copyable_bias and not wide else 0,
+            consumer_registers=consumer,
+            producer_registers=producer,
+            section_megabytes=16,
+        )
+        for query_stages, output_grad_stages in ((3, 3), (3, 2), (2, 2), (2, 1))
+    )
+
+
+def score_grad(variant: Variant) -> ScoreGradTraits:
+    variant = dataclasses.replace(variant, reproducible=False)
+    return _first_that_fits(
+        ScoreGradTraits(
+            variant=variant,
+            query_tile=64,
+            key_tile=128,
+            query_stages=stages,
+            consumer_registers=216,
+            producer_registers=72,
+        )
+        for stages in (4, 3, 2, 1)
+    )

@@ -1,0 +1,119 @@
+#include "hopper_params.h"
+
+#include <algorithm>
+
+#include "driver.h"
+
+namespace jax_gqa::hopper {
+namespace {
+
+// `array` is [batch, heads, rows, channels]. The kernel copies `tile_rows` rows at a time.
+TensorMap tensor_map(const Strided& array, i64 batch, i64 heads, i64 rows, i64 channels,
+                     int tile_rows) {
+  const uint64_t row_bytes = array.row_stride * kElementBytes;
+  const uint64_t sizes[] = {u64(channels), u64(rows), u64(rows + 1), u64(heads), u64(batch)};
+  const uint64_t strides[] = {row_bytes, row_bytes, u64(array.head_stride * kElementBytes),
+                              u64(array.batch_stride * kElementBytes)};
+  const uint32_t box[] = {kChunkChannels, u32(tile_rows), 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array.data) - rows * row_bytes;
+  TensorMap map;
+  cuda::driver().cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap_st*>(&map), cuda::kMapUint16,
+                                        5, reinterpret_cast<void*>(start), sizes, strides, box,
+                                        steps, cuda::kMapNotInterleaved, cuda::kMapSwizzle128,
+                                        cuda::kMapPromote128, cuda::kMapFillZeros);
+  return map;
+}
+
+}  // namespace
+
+u32 tile_count(i64 heads, i64 tiles) {
+  require(heads * tiles < i64(1) << 31, "batch x heads x tiles must be below 2^31");
+  return u32(heads * tiles);
+}
+
+ParamsBuilder::ParamsBuilder(const CallFrame& frame, const AttentionInputs& call,
+                             bool keys_are_rows)
+    : threads(frame.attribute<int32_t>("threads")),
+      query_tile(frame.attribute<int32_t>("query_tile")),
+      key_tile(frame.attribute<int32_t>("key_tile")),
+      frame_(frame),
+      call_(call),
+      shape_(call.shape),
+      keys_are_rows_(keys_are_rows) {
+  require(query_tile > 0 && key_tile > 0, "tile sizes must be positive");
+  require(call.type == ffi::BF16 || call.type == ffi::F16, "the Hopper kernels take 16-bit types");
+  require(shape_.batch > 0 && shape_.heads() > 0 && shape_.queries > 0 && shape_.keys > 0,
+          "the Hopper kernels take no empty arrays");
+}
+
+TensorMap ParamsBuilder::per_query_map(const Strided& array, int channels) const {
+  return tensor_map(array, shape_.batch, shape_.heads(), shape_.queries, channels, query_tile);
+}
+
+TensorMap ParamsBuilder::per_key_map(const Strided& array, int channels) const {
+  return tensor_map(array, shape_.batch, shape_.kv_heads, shape_.keys, channels, key_tile);
+}
+
+TensorMap ParamsBuilder::bias_map() const {
+  if (frame_.attribute<int32_t>("bias_stages") == 0) return {};
+  const Broadcast& bias = call_.bias;
+  const i64 slice = i64(bias.rows) * bias.columns;
+  return tensor_map({bias.data, slice, slice, bias.columns}, 1, bias.slices(), bias.rows,
+                    bias.columns, keys_are_rows_ ? query_tile : 64);
+}
+
+Schedule ParamsBuilder::schedule(int members, i64 tiles, i64 bytes_per_kv_head) const {
+  const i64 kv_heads = shape_.batch * shape_.kv_heads;
+  tile_count(kv_heads * members, tiles);
+  const i64 section_bytes = i64(frame_.attribute<int32_t>("section_megabytes")) << 20;
+  // Equal sections, so that the last is large enough to balance its own load.
+  const i64 sections = divide_up(kv_heads, std::max<i64>(section_bytes / bytes_per_kv_head, 1));
+  return {u32(kv_heads * members), u32(tiles), u32(divide_up(kv_heads, sections) * members),
+          workspace<u32>("claimed", 1)};
+}
+
+void* ParamsBuilder::checked_words(const ffi::AnyBuffer& buffer, const char* name, i64 words) {
+  require(i64(buffer.size_bytes()) >= 4 * words, std::string(name) + " is too small");
+  return buffer.untyped_data();
+}
+
+SegmentTable ParamsBuilder::segment_table(const char* ids, const char* summaries,
+                                          bool of_keys) const {
+  if (!frame_.has(ids)) return {};
+  const i64 tiles = of_keys ? key_tiles() : query_tiles();
+  const i64 all_tiles = shape_.batch * shape_.kv_heads * tiles;
+  return {static_cast<const int*>(checked_words(frame_.operand(ids), ids,
+                                                all_tiles * (of_keys ? key_tile : query_tile))),
+          static_cast<const SegmentSummary*>(
+              checked_words(frame_.operand(summaries), summaries, all_tiles * 4)),
+          int(tiles)};
+}
+
+Problem ParamsBuilder::problem() const {
+  Problem problem{};
+  problem.kv_heads = shape_.kv_heads;
+  problem.group = shape_.group;
+  problem.queries = shape_.queries;
+  problem.keys = shape_.keys;
+  problem.head_dim = shape_.head_dim;
+  problem.value_dim = shape_.value_dim;
+  problem.scale = float(call_.scale);
+  problem.softcap = float(call_.softcap);
+  problem.dropout = call_.dropout;
+  problem.bounds = call_.bounds;
+  problem.stream = call_.stream;
+  problem.scales = static_cast<const float*>(call_.scales);
+  problem.slopes = static_cast<const float*>(call_.slopes);
+  problem.query_offsets = call_.query_offsets;
+  problem.bias = call_.bias;
+  if (frame_.has("mask_bits")) {
+    problem.mask_bits = decode_broadcast(frame_, frame_.operand("mask_bits"), "mask_bits");
+  }
+  problem.row_segments = segment_table("row_ids", "row_summaries", keys_are_rows_);
+  problem.column_segments = segment_table("column_ids", "column_summaries", !keys_are_rows_);
+  problem.row_max = static_cast<float*>(call_.row_max);
+  problem.log_sum = static_cast<float*>(call_.log_sum);
+  return problem;
+}
+
+}  // namespace jax_gqa::hopper

@@ -1,0 +1,88 @@
+// How a resident block claims items of work, and tells its other warps about them.
+#pragma once
+
+#include "fragment.cuh"
+#include "pipeline.cuh"
+#include "work.cuh"
+
+namespace jax_gqa {
+
+// The scheduler cannot get eight items ahead of the slowest warp, so entries need no release.
+class WorkRing {
+ public:
+  JAX_GQA_INLINE void init() { announced_.init(1); }
+  JAX_GQA_INLINE Work& operator[](u32 index) { return entries_[index % kEntries]; }
+
+  // A whole warp waits. False when there is no more work.
+  JAX_GQA_INLINE bool wait(u32 index) {
+    return uniform(entries_[announced_.wait(index)].blocks.end) != kNoMore;
+  }
+
+  // One warp claims the block's next item that has anything to compute, and announces it as entry
+  // `index`. write_empty(work) deals with the items passed over. False when there is no more work.
+  template <class WriteEmpty>
+  JAX_GQA_INLINE bool claim(const Problem& problem, const Schedule& schedule, u32 index,
+                            WriteEmpty write_empty) {
+    Work& work = (*this)[index];
+    for (bool first = index == 0;; first = false) {
+      if (elected()) describe(work, problem, schedule, next_item(schedule, first));
+      __syncwarp();
+      const bool more = uniform(work.blocks.end) != kNoMore;
+      if (kSegments && more) work.trim_to_segments(problem);
+      if (!more || uniform(work.blocks.size()) > 0) {
+        announced_[index].arrive_as_warp();
+        return more;
+      }
+      write_empty(work);
+      __syncwarp();
+    }
+  }
+
+ private:
+  static constexpr int kEntries = 8, kNoMore = -1;
+
+  JAX_GQA_INLINE static u32 next_item(const Schedule& schedule, bool first) {
+    // Items then wait for earlier ones, so those must belong to blocks that are running.
+    if constexpr (kReproducible) return atomicAdd(schedule.claimed, 1);
+    if (first) return blockIdx.x;
+    if (schedule.heads * schedule.tiles <= gridDim.x) return gridDim.x;
+    return gridDim.x + atomicAdd(schedule.claimed, 1);
+  }
+
+  JAX_GQA_INLINE static void describe(Work& work, const Problem& problem, const Schedule& schedule,
+                                      u32 item) {
+    if (item >= schedule.heads * schedule.tiles) {
+      work.blocks.end = kNoMore;
+      return;
+    }
+    const u32 first_head =
+        item / (schedule.section_heads * schedule.tiles) * schedule.section_heads;
+    const u32 heads = min(schedule.section_heads, schedule.heads - first_head);
+    const u32 in_section = item - first_head * schedule.tiles;
+    const u32 head = first_head + in_section % heads, rank = in_section / heads;
+    // Under a causal mask the first keys, and the last queries, have the most to do.
+    if constexpr (kKeysAreRows) {
+      work.describe(problem, head * problem.group, rank);
+    } else {
+      work.describe(problem, head, schedule.tiles - 1 - rank);
+    }
+  }
+
+  Work entries_[kEntries];
+  StageBarriers<kEntries> announced_;
+};
+
+// One warp zeroes rows of one head. `channels` is a multiple of 8.
+JAX_GQA_INLINE void write_zero_rows(const Strided& array, int batch, int head, Range rows,
+                                    int channels) {
+#pragma unroll 1
+  for (int row = rows.begin + lane() / 8; row < rows.end; row += 4) {
+    Element* line = array.row<Element>(batch, head, row);
+#pragma unroll 1
+    for (int channel = lane() % 8 * 8; channel < channels; channel += 64) {
+      *reinterpret_cast<uint4*>(line + channel) = {};
+    }
+  }
+}
+
+}  // namespace jax_gqa
