@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from support import backends, reference
 from support.accuracy import assert_accurate, faults
-from support.problems import DROPOUT, make
+from support.problems import DROPOUT, SCORE_TERMS, make, random_segment_ids
 
 BFLOAT16 = backends.Backend("plain", backends.BFLOAT16)
 
 
 @backends.only(backends.PLAIN, BFLOAT16)
 def test_stock_attention_is_within_the_bound(backend):
-    problem = make(backend, scale=0.2, is_causal=True, local_window_size=(50, 0))
+    problem = make(backend, bias="1NTS", scale=0.2, is_causal=True, local_window_size=(50, 0))
 
     def stock(inputs):
         return {"output": jax.nn.dot_product_attention(**inputs, **problem.options)}
@@ -24,10 +24,8 @@ def perfect_results(problem, **overrides):
     """The reference's results, rounded once."""
     options = {**problem.options, **overrides}
     exact, _ = reference.attention(problem.inputs, problem.cotangents, options)
-    return {
-        name: array.astype(np.float32 if name == "lse" else problem.backend.dtype)
-        for name, array in exact.items()
-    }
+    like = problem.cotangents | {f"{name}_grad": x for name, x in problem.inputs.items()}
+    return {name: array.astype(like[name].dtype) for name, array in exact.items()}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +60,46 @@ def test_one_wrong_row_is_outside_the_bound(problem, name, token, change, messag
     found = faults(problem, results)
     assert list(found) == [name]
     assert message in found[name]
+
+
+@pytest.fixture(scope="module")
+def with_score_terms():
+    return make(
+        BFLOAT16,
+        T=40,
+        bias="1NTS",
+        mask="B1TS",
+        query_offset=[3, -2],
+        query_segment_ids=random_segment_ids(2, 40, longest=30),
+        return_residual=True,
+        **SCORE_TERMS,
+        **DROPOUT,
+    )
+
+
+@pytest.mark.parametrize("name", ["query", "key", "bias", "sinks", "alibi_slopes", "scale"])
+def test_the_references_gradients_match_finite_differences(with_score_terms, name):
+    inputs, cotangents = with_score_terms.inputs, with_score_terms.cotangents
+    direction = np.random.default_rng(0).standard_normal(inputs[name].shape)
+
+    def moved(step):
+        changed = {**inputs, name: inputs[name].astype(np.float64) + step * direction}
+        return reference.attention(changed, cotangents, with_score_terms.options)[0]
+
+    ahead, behind = moved(1e-6), moved(-1e-6)
+    slope = sum(
+        np.where(np.isfinite(x), x, 0).astype(np.float64).ravel()
+        @ (ahead[result] - behind[result]).ravel()
+        for result, x in cotangents.items()
+    )
+    assert slope / 2e-6 == pytest.approx((moved(0)[f"{name}_grad"] * direction).sum(), rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["bias_grad", "sinks_grad", "alibi_slopes_grad", "scale_grad"])
+def test_a_gradient_that_is_off_by_a_fifth_is_outside_the_bound(with_score_terms, name):
+    results = perfect_results(with_score_terms)
+    results[name] *= results[name].dtype.type(1.2)
+    assert list(faults(with_score_terms, results)) == [name]
 
 
 def test_float32_arithmetic_is_outside_the_float64_bound():

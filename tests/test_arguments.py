@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import backends
 from support.accuracy import assert_accurate
-from support.problems import DROPOUT, make
+from support.problems import make
 
 import jax_gqa
 
@@ -17,6 +17,7 @@ def zeros(*shape, dtype=np.float32):
 
 GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 7, 2, 8)}
 RATE = {"dropout_rate": 0.1}
+QUERY_IDS, KEY_IDS = zeros(2, 5, dtype=np.int32), zeros(2, 7, dtype=np.int32)
 
 # The first argument of each is the culprit. The text is what the message must also say.
 BAD = [
@@ -50,6 +51,29 @@ BAD = [
     (TypeError, dict(local_window_size=2.0), "2.0"),
     (ValueError, dict(local_window_size=(-1, -1)), "None"),
     (ValueError, dict(implementation="triton"), "'native'"),
+    (TypeError, dict(bias=zeros(5, 7, dtype=bool)), "bool[5, 7]"),
+    (TypeError, dict(bias=zeros(5, 7, dtype=np.complex64)), "floats"),
+    (ValueError, dict(bias=zeros(2, 2, 5, 7)), "(2, 4, 5, 7)"),
+    (ValueError, dict(bias=zeros(7, 5)), "(7, 5)"),
+    (ValueError, dict(bias=zeros(1, 2, 4, 5, 7)), "(1, 2, 4, 5, 7)"),
+    (TypeError, dict(mask=zeros(5, 7)), "True where"),
+    (TypeError, dict(mask=zeros(5, 7, dtype=np.int32)), "int32[5, 7]"),
+    (ValueError, dict(mask=zeros(2, 5, 7, dtype=bool)), "(2, 5, 7)"),
+    (TypeError, dict(query_segment_ids=zeros(2, 5), key_value_segment_ids=KEY_IDS), "integers"),
+    (ValueError, dict(query_segment_ids=QUERY_IDS[0], key_value_segment_ids=KEY_IDS), "(2, 5)"),
+    (ValueError, dict(key_value_segment_ids=QUERY_IDS, query_segment_ids=QUERY_IDS), "(2, 7)"),
+    (ValueError, dict(key_value_segment_ids=None, query_segment_ids=QUERY_IDS), "5 and 7"),
+    (ValueError, dict(query_segment_ids=None, key_value_segment_ids=KEY_IDS), "None"),
+    (ValueError, dict(softcap=0.0), "or None"),
+    (ValueError, dict(softcap=-30.0), "positive"),
+    (ValueError, dict(softcap=float("inf")), "finite"),
+    (TypeError, dict(softcap=True), "True"),
+    (ValueError, dict(sinks=zeros(2)), "(4,)"),
+    (ValueError, dict(sinks=0.0), "each query head"),
+    (TypeError, dict(sinks="zeros"), "'zeros'"),
+    (ValueError, dict(alibi_slopes=zeros(2, 4)), "(2, 4)"),
+    (TypeError, dict(alibi_slopes=True), "real numbers"),
+    (TypeError, dict(reproducible="yes"), "True or False"),
     (ValueError, dict(dropout_rate=1.0, dropout_seed=0), "below 1"),
     (ValueError, dict(dropout_rate=1 - 1e-12, dropout_seed=0), "float32"),
     (ValueError, dict(dropout_rate=-0.1, dropout_seed=0), "-0.1"),
@@ -82,11 +106,18 @@ def test_bad_argument_is_named(error, arguments, text):
         ("return_residual", True),
         ("local_window_size", 3),
         ("dropout_rate", 0.1),
+        ("softcap", 30.0),
+        ("reproducible", True),
     ],
 )
 def test_static_argument_may_not_be_traced(name, value):
     with pytest.raises(TypeError, match=f"^{name} must"):
         jax.eval_shape(lambda x: jax_gqa.attention(**GOOD, dropout_seed=0, **{name: x}), value)
+
+
+def test_traced_scale_must_be_a_scalar():
+    with pytest.raises(TypeError, match=r"^scale must.*float32\[4\]"):
+        jax.eval_shape(lambda scale: jax_gqa.attention(**GOOD, scale=scale), zeros(4))
 
 
 def test_length_past_32_bit_arithmetic_is_refused():
@@ -125,28 +156,3 @@ def test_bad_mask_shape_is_named(error, shape):
 def test_other_spellings(given, meant):
     problem = make(backends.CPU, T=9, **meant)
     assert_accurate(problem, problem.replace(options=given).run())
-
-
-@backends.only(*backends.ONE_OF_EACH)
-@pytest.mark.parametrize("batch", [(), (2, 3)], ids=["none", "two"])
-def test_any_number_of_batch_axes(backend, batch):
-    lengths = np.array([40, 7, 0, 65, 33, 1], np.int32)[: np.prod(batch, dtype=int)]
-    problem = make(
-        backend,
-        B=len(lengths),
-        T=65,
-        key_value_seq_lengths=lengths,
-        return_residual=True,
-        **DROPOUT,
-    )
-
-    def reshaped(arrays):
-        return {name: array.reshape(*batch, *array.shape[1:]) for name, array in arrays.items()}
-
-    results = problem.replace(
-        inputs=reshaped(problem.inputs),
-        cotangents=reshaped(problem.cotangents),
-        options={**problem.options, "key_value_seq_lengths": lengths.reshape(batch)},
-    ).run()
-    flat = {name: x.reshape(-1, *x.shape[len(batch) :]) for name, x in results.items()}
-    assert_accurate(problem, flat)

@@ -64,6 +64,11 @@ def test_float64_on_a_gpu_falls_back(backend):
     assert_right_after_one_warning(backend, "float64")
 
 
+@backends.only(backends.Backend("gpu", backends.BFLOAT16, 264))
+def test_head_size_past_256_on_a_gpu_falls_back(backend):
+    assert_right_after_one_warning(backend, "264")
+
+
 def test_platform_with_no_kernels_warns_once():
     with pytest.warns(jax_gqa.FallbackWarning, match="platform.*implementation='xla'") as caught:
         text = lower_for("tpu")

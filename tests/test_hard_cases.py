@@ -125,12 +125,6 @@ def test_window_of_one_key_returns_the_values(backend):
     assert_equal_but_for_rounding(check(problem)["output"], problem.inputs["value"])
 
 
-@backends.only(backends.PLAIN, backends.CPU, backends.Backend("cpu", backends.BFLOAT16))
-@pytest.mark.parametrize(("size", "value_size"), [(1, 1), (20, 20), (40, 72), (104, 8), (192, 128)])
-def test_odd_head_sizes(backend, size, value_size):
-    check(make(backend, D=size, Dv=value_size, is_causal=True, **DROPOUT))
-
-
 def test_backward_pass_under_checkpoint_uses_the_forward_mask(backend):
     problem = make(backend, is_causal=True, **DROPOUT)
     check(problem.replace(transform=jax.checkpoint))

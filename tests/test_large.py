@@ -10,7 +10,15 @@ from support import backends
 from support.accuracy import assert_accurate
 from support.problems import make, with_and_without_dropout
 
-pytestmark = [pytest.mark.large, backends.only(backends.GPU, backends.ALL_GPU[2])]
+pytestmark = pytest.mark.large
+
+on_a_gpu = backends.only(backends.GPU, backends.GPU_FLOAT16)
+with_small_heads_too = backends.only(
+    backends.GPU,
+    backends.Backend("gpu", backends.FLOAT16, 16),
+    backends.Backend("cpu", backends.FLOAT32, 16),
+    backends.Backend("plain", backends.FLOAT32, 16),
+)
 
 BATCH, TOKENS, HEADS = 0, 1, 2
 
@@ -33,6 +41,7 @@ def check_at_far_end(problem, axis, zeros, heads_before=0, names=("query", "key"
     assert_accurate(problem, problem.replace(transform=transform, options=options).run())
 
 
+@on_a_gpu
 @with_and_without_dropout
 def test_batch_entry_past_32_bit_offsets(backend, dropout):
     problem = make(backend, B=1, T=250, N=4, K=4, is_causal=True, return_residual=True, **dropout)
@@ -40,24 +49,42 @@ def test_batch_entry_past_32_bit_offsets(backend, dropout):
     check_at_far_end(problem, BATCH, before, heads_before=4 * before)
 
 
+@backends.only(backends.GPU)
+@pytest.mark.parametrize("length", [512, 509])
+def test_bias_past_32_bit_offsets(backend, length):
+    problem = make(backend, B=1, T=length, N=2, K=1, bias="BNTS")
+    before = 2**31 // problem.inputs["bias"].size + 1
+    check_at_far_end(problem, BATCH, before, names=problem.inputs)
+
+
+@on_a_gpu
 def test_tokens_past_32_bit_offsets(backend):
     """The window looks ahead only, so the problem's queries see none of the zeros."""
     problem = make(backend, B=1, T=250, N=8, K=8, local_window_size=(0, 100))
     check_at_far_end(problem, TOKENS, 2**31 // (8 * backend.head_dim) + 1)
 
 
+@with_small_heads_too
 @with_and_without_dropout
 def test_more_batch_entries_than_a_grid_axis(backend, dropout):
     problem = make(backend, B=3, T=2, N=1, K=1, **dropout)
     check_at_far_end(problem, BATCH, 65534, heads_before=65534)
 
 
+@with_small_heads_too
+def test_more_biases_than_a_grid_axis(backend):
+    problem = make(backend, B=3, T=8, N=1, K=1, bias="BNTS")
+    check_at_far_end(problem, BATCH, 65534, names=problem.inputs)
+
+
+@with_small_heads_too
 @with_and_without_dropout
 def test_more_heads_than_a_grid_axis(backend, dropout):
     problem = make(backend, B=1, T=2, N=4, K=4, **dropout)
     check_at_far_end(problem, HEADS, 65534, heads_before=65534)
 
 
+@with_small_heads_too
 @with_and_without_dropout
 def test_larger_group_than_a_grid_axis(backend, dropout):
     problem = make(backend, B=1, T=2, N=4, K=1, **dropout)

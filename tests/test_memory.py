@@ -4,8 +4,9 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from support import backends
-from support.problems import DROPOUT
+from support.problems import DROPOUT, make
 
 import jax_gqa
 
@@ -47,6 +48,63 @@ def test_keys_and_values_are_not_repeated_for_each_query_head(backend):
     repeated_keys = sizes["S"] * sizes["N"] * backend.head_dim * backend.dtype.itemsize
     temporary, _ = training_bytes(backend.attention, backend, **sizes)
     assert temporary < repeated_keys / 2
+
+
+@every_kind
+def test_memory_stays_linear_with_every_option_that_is_not_quadratic_itself(backend):
+    def attend(query, key, value):
+        # Made from the query, so that each has a gradient to compute.
+        per_token, per_head = query[:, :, 0, 0], query[0, 0, :, 0]
+        return backend.attention(
+            query,
+            key,
+            value,
+            bias=per_token[:, None, None, :],
+            mask=per_token[:, None, None, :] > 0,
+            query_segment_ids=per_token.astype(np.int32),
+            scale=per_head[0],
+            sinks=per_head,
+            alibi_slopes=per_head,
+            softcap=30.0,
+        )
+
+    assert growth(attend, backend).max() < 11
+
+
+@backends.only(backends.CPU, backends.GPU)
+@pytest.mark.parametrize("name", ["bias", "mask"])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 8), (16, 1)], ids=["all", "batch", "heads"])
+def test_a_shared_bias_or_mask_is_not_expanded(backend, name, shape):
+    length = 8192
+    query = jax.ShapeDtypeStruct((16, length, 8, 64), backend.dtype)
+    dtype = backend.dtype if name == "bias" else np.dtype(bool)
+
+    def temporary_bytes(**extra):
+        def step(inputs, output_grad):
+            return jax.vjp(lambda inputs: backend.attention(**inputs), inputs)[1](output_grad)
+
+        inputs = {"query": query, "key": query, "value": query, **extra}
+        grads = backend.jit(lambda *x: {**step(*x)[0], "mask": None}).lower(inputs, query)
+        return grads.compile().memory_analysis().temp_size_in_bytes
+
+    shared = jax.ShapeDtypeStruct((*shape, length, length), dtype)
+    # At most one float32 copy of a bias, or one copy of a mask. Expanding takes at least 8 copies.
+    copy = shared.size * (4 if name == "bias" else 1)
+    assert temporary_bytes(**{name: shared}) - temporary_bytes() <= 1.1 * copy
+
+
+@backends.only(backends.CPU, backends.GPU)
+@pytest.mark.parametrize(
+    ("wanted", "calls"), [("query", 0), ("sinks", 0), ("bias", 1), ("alibi_slopes", 1)]
+)
+def test_only_a_wanted_gradient_costs_a_kernel_call(backend, wanted, calls):
+    problem = make(backend, T=136, bias="1NTS", sinks=True, alibi_slopes=True)
+
+    def grad(inputs):
+        return problem.results_and_grads(inputs, problem.cotangents)[f"{wanted}_grad"]
+
+    text = backend.jit(grad).lower(problem.inputs).as_text()
+    assert text.count("custom_call @jax_gqa_attention_score_grad") == calls
 
 
 def test_the_backward_pass_is_handed_no_mask_and_no_scores():

@@ -6,6 +6,9 @@ cancellation, two epsilons of the terms that cancel are allowed too.
 
 An RMS over a large array can hide one wrong row, so each row is also bounded alone, and a row that
 nothing contributes to must be exactly 0.
+
+The gradients of the sinks, the slopes, the scale and a small bias are a few sums of terms that
+cancel. So few numbers have no RMS to speak of, and each is held to two epsilons of its own terms.
 """
 
 import jax.numpy as jnp
@@ -19,6 +22,10 @@ _ROW_FACTOR = 6
 _CANCELLED = 4
 # The log-sum-exp of 16-bit inputs is float32, but tensor cores truncate as they add.
 _LSE_EPSILONS = 32
+# What a long sum in the wide type may lose, in that type's epsilons of its terms.
+_SUM_EPSILONS = 32
+# A bias with fewer numbers than this that reach a score is small.
+_FEW = 64
 
 
 def _epsilon(dtype):
@@ -32,13 +39,13 @@ def _rms(array, axis=None):
 def _where(wrong):
     places = np.argwhere(wrong)
     return (
-        f"{len(places)} of {wrong.size} rows; [batch, token, head] from {places.min(axis=0)} to "
+        f"{len(places)} of {wrong.size} rows; indices from {places.min(axis=0)} to "
         f"{places.max(axis=0)}, first {places[:6].tolist()}"
     )
 
 
 def _fault(actual, exact, allowed, terms, epsilon):
-    """What is wrong with `actual` [B, tokens, heads, C], or None. Other arguments are by row."""
+    """What is wrong with `actual` [..., C], or None. Other arguments are by row."""
     finite = np.isfinite(actual).all(axis=-1)
     if not finite.all():
         return f"NaN or inf in {_where(~finite)}"
@@ -58,36 +65,61 @@ def _fault(actual, exact, allowed, terms, epsilon):
     return None
 
 
+def _fault_of_sums(actual, exact, allowed):
+    wrong = ~(abs(actual - exact) <= allowed)
+    if wrong.any():
+        return (
+            f"{actual[wrong][:6]} for {exact[wrong][:6]}, beyond {allowed[wrong][:6]}, "
+            f"at {np.argwhere(wrong)[:6].tolist()}"
+        )
+    return None
+
+
+def _fault_of_lse(actual, exact, plain, factor, epsilon):
+    blind = exact == -np.inf
+    if (actual[blind] != -np.inf).any():
+        return f"not -inf in {_where(blind & (actual != -np.inf))}"
+    actual, exact, plain = (np.where(blind, 0, x)[..., None] for x in (actual, exact, plain))
+    epsilon = min(epsilon, _LSE_EPSILONS * _epsilon(np.float32))
+    return _fault(actual, exact, factor * _rms(plain - exact, axis=-1), 0.0, epsilon)
+
+
+def _is_a_few_sums(name, terms):
+    if name == "bias_grad":
+        return terms[name].shape[-1:] in ((), (1,)) or np.count_nonzero(terms[name]) < _FEW
+    return name in ("sinks_grad", "alibi_slopes_grad", "scale_grad")
+
+
 def faults(problem, results):
     """Each result of `problem` that misses the bound, by name, with a description."""
     dtype = problem.inputs["query"].dtype
+    wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
     arguments = (problem.inputs, problem.cotangents, problem.options)
     exact, terms = reference.attention(*arguments)
     # Nothing here is finer than float64, so its plain error is float32's, scaled down.
     plain_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
     plain, _ = reference.attention(*arguments, dtype=plain_dtype)
     factor = (2 if dtype.itemsize == 2 else 4) * _epsilon(dtype) / _epsilon(plain_dtype)
+    dtypes = {"output": dtype, "lse": wide}
+    dtypes |= {f"{name}_grad": array.dtype for name, array in problem.inputs.items()}
+
+    def fault(name, actual):
+        epsilon = max(_epsilon(dtype), _epsilon(dtypes[name]))
+        if name == "lse":
+            return _fault_of_lse(actual, exact[name], plain[name], factor, _epsilon(dtype))
+        allowed = factor * abs(plain[name] - exact[name])
+        if _is_a_few_sums(name, terms):
+            of_terms = 2 * _epsilon(dtype) + _SUM_EPSILONS * _epsilon(wide)
+            allowed += epsilon * abs(exact[name]) + of_terms * terms[name]
+            return _fault_of_sums(*np.atleast_1d(actual, exact[name], allowed))
+        row_terms = _rms(terms[name], axis=-1) if name == "bias_grad" else terms.get(name, 0.0)
+        return _fault(actual, exact[name], _rms(allowed, axis=-1), row_terms, epsilon)
 
     assert results.keys() == exact.keys()
-    found = {}
     for name, actual in results.items():
-        wanted_dtype = np.float32 if name == "lse" and dtype.itemsize == 2 else dtype
-        assert (name, actual.shape, actual.dtype) == (name, exact[name].shape, wanted_dtype)
-        if actual.size == 0:
-            continue
-        arrays, epsilon = (actual.astype(np.float64), exact[name], plain[name]), _epsilon(dtype)
-        if name == "lse":
-            blind = exact[name] == -np.inf
-            if (actual[blind] != -np.inf).any():
-                found[name] = f"not -inf in {_where(blind & (actual != -np.inf))}"
-                continue
-            arrays = [np.where(blind, 0, array)[..., None] for array in arrays]
-            epsilon = min(epsilon, _LSE_EPSILONS * _epsilon(np.float32))
-        actual, wanted, baseline = arrays
-        allowed = factor * _rms(baseline - wanted, axis=-1)
-        if fault := _fault(actual, wanted, allowed, terms.get(name, 0.0), epsilon):
-            found[name] = fault
-    return found
+        assert (name, actual.shape, actual.dtype) == (name, exact[name].shape, dtypes[name])
+    found = {name: fault(name, x.astype(np.float64)) for name, x in results.items() if x.size}
+    return {name: description for name, description in found.items() if description}
 
 
 def assert_accurate(problem, results):

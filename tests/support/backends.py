@@ -64,6 +64,9 @@ OPTIMISED_PLAIN = tuple(Backend("plain", dtype) for dtype in (BFLOAT16, FLOAT16,
 
 EVERY = (PLAIN, *ALL_CPU, *ALL_GPU)
 ONE_OF_EACH = (PLAIN, CPU, GPU)
+# Each new set of options compiles GPU kernels, so most sets get one or two of the GPU back ends.
+GPU_FLOAT16 = Backend("gpu", FLOAT16, 64)
+BOTH_WIDTHS = (PLAIN, CPU, ALL_CPU[0], GPU, GPU_FLOAT16)
 
 
 def params(chosen):

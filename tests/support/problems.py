@@ -18,6 +18,9 @@ with_and_without_dropout = pytest.mark.parametrize(
     "dropout", [pytest.param({}, id="no_dropout"), pytest.param(DROPOUT, id="dropout")]
 )
 
+# Every change to the scores but the bias, as arguments of `make`.
+SCORE_TERMS = {"softcap": 3.0, "sinks": True, "alibi_slopes": True, "traced_scale": 0.15}
+
 
 def cases(**arguments_by_id):
     """Decorates a test to take each of these sets of `make` arguments as `case`."""
@@ -62,38 +65,90 @@ class Problem:
         return jax.device_get(self._step(self.inputs, self.cotangents, traced, donated))
 
 
-def _spoil_padding(array, lengths):
+def segment_ids(*sequences):
+    """int32 [B, tokens], from a list of (id, count) runs for each sequence."""
+    return np.array([np.repeat(*zip(*runs, strict=True)) for runs in sequences], np.int32)
+
+
+def random_segment_ids(batch, tokens, longest=150, seed=0):
+    """Runs of a few ids in no order, a fifth of them padding."""
+    generator = np.random.default_rng(seed)
+    run_of_token = np.cumsum(generator.random((batch, tokens)) < 2 / longest, axis=1)
+    ids = generator.choice(np.int32([0, 1, 7, 2**31 - 1, -1]), (batch, tokens + 1))
+    return np.take_along_axis(ids, run_of_token, axis=1)
+
+
+def _spoil_padding(array, lengths, ids):
+    garbage = np.array([np.nan, np.inf, -np.inf], array.dtype)
     for sequence, tokens in enumerate(array):
-        padding = tokens[reference.valid_length(lengths, sequence, len(tokens)) :]
-        padding[...] = np.resize(np.array([np.nan, np.inf, -np.inf], array.dtype), padding.shape)
+        padding = np.arange(len(tokens)) >= reference.valid_length(lengths, sequence, len(tokens))
+        if ids is not None:
+            padding |= ids[sequence] < 0
+        tokens[padding] = np.resize(garbage, tokens[padding].shape)
 
 
-def make(backend, *, B=2, T=130, S=None, N=4, K=2, D=None, Dv=None, **options):
+def make(
+    backend,
+    *,
+    B=2,
+    T=130,
+    S=None,
+    N=4,
+    K=2,
+    D=None,
+    Dv=None,
+    bias=None,
+    bias_dtype=None,
+    mask=None,
+    sinks=False,
+    alibi_slopes=False,
+    traced_scale=None,
+    **options,
+):
     """A problem with standard normal arrays, and NaN and inf in all their padding.
 
     S defaults to T, and the head sizes to the back end's. A list among `options` becomes int32.
+    `bias` and `mask` are shapes such as "1NTS", and `sinks` and `alibi_slopes` are flags; their
+    values are drawn. All but the mask become inputs with a gradient, as does `traced_scale`.
     """
     S = T if S is None else S
     D = D or backend.head_dim
     Dv = Dv or D
+    wide = np.float64 if backend.dtype == np.float64 else np.float32
     options = {
         name: np.array(value, np.int32) if isinstance(value, list) else value
         for name, value in options.items()
     }
     generator = np.random.default_rng([B, T, S, N, K, D, Dv])
+    query_ids = options.get("query_segment_ids")
+    queries = options.get("query_seq_lengths"), query_ids
+    keys = options.get("key_value_seq_lengths"), options.get("key_value_segment_ids", query_ids)
 
-    def draw(shape, lengths_name, dtype=backend.dtype):
+    def draw(shape, padding=None, dtype=backend.dtype):
         array = generator.standard_normal(shape).astype(dtype)
-        _spoil_padding(array, options.get(lengths_name))
+        if padding:
+            _spoil_padding(array, *padding)
         return array
 
+    def shape_of(letters):
+        return [{"B": B, "N": N, "T": T, "S": S, "1": 1}[letter] for letter in letters]
+
     inputs = {
-        "query": draw((B, T, N, D), "query_seq_lengths"),
-        "key": draw((B, S, K, D), "key_value_seq_lengths"),
-        "value": draw((B, S, K, Dv), "key_value_seq_lengths"),
+        "query": draw((B, T, N, D), queries),
+        "key": draw((B, S, K, D), keys),
+        "value": draw((B, S, K, Dv), keys),
     }
-    cotangents = {"output": draw((B, T, N, Dv), "query_seq_lengths")}
+    cotangents = {"output": draw((B, T, N, Dv), queries)}
     if options.get("return_residual"):
-        wide = np.float64 if backend.dtype == np.float64 else np.float32
-        cotangents["lse"] = draw((B, T, N), "query_seq_lengths", wide)
+        cotangents["lse"] = draw((B, T, N), queries, wide)
+    if bias is not None:
+        inputs["bias"] = draw(shape_of(bias), dtype=bias_dtype or backend.dtype)
+    if mask is not None:
+        options["mask"] = np.asarray(generator.random(shape_of(mask)) < 0.7)
+    if sinks:
+        inputs["sinks"] = 2 + 2 * draw(N, dtype=wide)
+    if alibi_slopes:
+        inputs["alibi_slopes"] = np.geomspace(2**-2, 2**-8, N, dtype=wide)
+    if traced_scale is not None:
+        inputs["scale"] = np.array(traced_scale, wide)
     return Problem(backend, inputs, cotangents, options)

@@ -3,7 +3,7 @@
 In float64 this is the reference. In a narrower type it is the "plain attention in the same type"
 of the accuracy bound, and rounds where jax.nn.dot_product_attention does.
 
-An option belongs in one of three hooks: `_scores`, `_visible` or `_dropout_multiplier`.
+This file turns a call's arguments into heads, and reference_head.py does the arithmetic.
 """
 
 import dataclasses
@@ -12,34 +12,40 @@ import math
 import numpy as np
 
 from support import dropout_stream
+from support.reference_head import Head, Pass
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    """The keyword arguments of jax_gqa.attention that the reference knows."""
+class Call:
+    """The arguments of jax_gqa.attention that the reference knows, with one batch axis."""
 
-    scale: float | None = None
+    query: np.ndarray
+    key: np.ndarray
+    value: np.ndarray
+    bias: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    scale: float | np.ndarray | None = None
     is_causal: bool = False
     query_offset: int | np.ndarray = 0
     local_window_size: int | tuple | None = None
     query_seq_lengths: np.ndarray | None = None
     key_value_seq_lengths: np.ndarray | None = None
+    query_segment_ids: np.ndarray | None = None
+    key_value_segment_ids: np.ndarray | None = None
+    softcap: float | None = None
+    sinks: np.ndarray | None = None
+    alibi_slopes: np.ndarray | None = None
     return_residual: bool = False
     dropout_rate: float = 0.0
     dropout_seed: int | None = None
     dropout_offset: int = 0
     broadcast_dropout: bool = False
+    reproducible: bool = False
 
-
-@dataclasses.dataclass(frozen=True)
-class Head:
-    """One query head of one sequence, with the padding cut off."""
-
-    sequence: int
-    number: int  # b * N + n
-    rows: int
-    keys: int
-    scale: float
+    @property
+    def key_ids(self):
+        given = self.key_value_segment_ids
+        return self.query_segment_ids if given is None else given
 
 
 def _of_sequence(value, sequence):
@@ -50,119 +56,128 @@ def valid_length(lengths, sequence, capacity):
     return capacity if lengths is None else min(max(_of_sequence(lengths, sequence), 0), capacity)
 
 
-def _scores(products, head):
-    """The scores, and a function from their gradient to that of the products q . k."""
-    return head.scale * products, lambda scores_grad: head.scale * scores_grad
+def _per_score(array, b, n, rows, keys):
+    """A view of the part of a bias or mask that broadcasts to one head's [rows, keys]."""
+    array = array[(None,) * (4 - array.ndim)]
+    return array[b % array.shape[0], n % array.shape[1], :rows, :keys]
 
 
-def _visible(options, head):
-    offset = _of_sequence(options.query_offset, head.sequence)
-    distance = np.arange(head.keys) - np.arange(head.rows)[:, None]
-    window = options.local_window_size
+def _visible(call, b, n, rows, keys):
+    offset = _of_sequence(call.query_offset, b)
+    distance = np.arange(keys) - np.arange(rows)[:, None]
+    window = call.local_window_size
     left, right = window if isinstance(window, tuple) else (window, window)
     visible = np.ones(distance.shape, bool)
-    if options.is_causal:
+    if call.is_causal:
         visible &= distance <= offset
     if left is not None:
         visible &= distance >= offset - left
     if right is not None:
         visible &= distance <= offset + right
+    if call.mask is not None:
+        visible &= _per_score(call.mask, b, n, rows, keys)
+    if call.query_segment_ids is not None:
+        query_ids = call.query_segment_ids[b, :rows, None]
+        visible &= (query_ids == call.key_ids[b, :keys]) & (query_ids >= 0)
     return visible
 
 
-def _dropout_multiplier(options, head):
-    if options.dropout_rate == 0:
+def _dropout_multiplier(call, head_number, rows, keys):
+    if call.dropout_rate == 0 or rows * keys == 0:
         return np.float32(1)
-    threshold, rescale = dropout_stream.threshold_and_rescale(options.dropout_rate)
+    threshold, rescale = dropout_stream.threshold_and_rescale(call.dropout_rate)
     drawn = dropout_stream.head_bytes(
-        options.dropout_seed,
-        options.dropout_offset,
-        0 if options.broadcast_dropout else head.number,
-        np.arange(head.rows),
-        np.arange(head.keys),
+        call.dropout_seed,
+        call.dropout_offset,
+        0 if call.broadcast_dropout else head_number,
+        np.arange(rows),
+        np.arange(keys),
     )
     return (drawn <= threshold) * np.float32(rescale)
 
 
-def _softmax(scores):
-    """(weights, log-sum-exp), which are 0 and -inf in a row of -inf."""
-    peak = scores.max(axis=1, keepdims=True)
-    blind = peak == -np.inf
-    weights = np.exp(scores - np.where(blind, 0, peak))
-    total = np.where(blind, 1, weights.sum(axis=1, keepdims=True))
-    return weights / total, (peak + np.log(total))[:, 0]
+def _head(call, cotangents, b, n, wide):
+    _, queries, heads, head_dim = call.query.shape
+    rows = valid_length(call.query_seq_lengths, b, queries)
+    keys = valid_length(call.key_value_seq_lengths, b, call.key.shape[1])
+    kv_head = n // (heads // call.key.shape[2])
+
+    def tokens(array, length, head, ids):
+        part = array[b, :length, head].astype(wide)
+        if ids is not None:
+            part[ids[b, :length] < 0] = 0
+        return part
+
+    def of_queries(array):
+        return tokens(array, rows, n, call.query_segment_ids)
+
+    bias = slope = distance = None
+    if call.bias is not None:
+        bias = _per_score(call.bias, b, n, rows, keys).astype(wide)
+    if call.alibi_slopes is not None:
+        positions = np.arange(rows)[:, None] + _of_sequence(call.query_offset, b)
+        slope, distance = float(call.alibi_slopes[n]), abs(positions - np.arange(keys)).astype(wide)
+    return Head(
+        query=of_queries(call.query),
+        key=tokens(call.key, keys, kv_head, call.key_ids),
+        value=tokens(call.value, keys, kv_head, call.key_ids),
+        output_grad=of_queries(cotangents["output"]),
+        lse_grad=of_queries(cotangents["lse"]) if "lse" in cotangents else np.zeros(rows, wide),
+        visible=_visible(call, b, n, rows, keys),
+        dropout_multiplier=_dropout_multiplier(call, b * heads + n, rows, keys),
+        scale=1 / math.sqrt(head_dim) if call.scale is None else float(call.scale),
+        softcap=call.softcap,
+        bias=bias,
+        slope=slope,
+        distance=distance,
+        sink=-np.inf if call.sinks is None else float(call.sinks[n]),
+    )
 
 
-def _one_head(q, k, v, output_grad, lse_grad, options, head, rounded):
-    scores, scores_pullback = _scores(q @ k.T, head)
-    weights, lse = _softmax(np.where(_visible(options, head), scores, -np.inf))
-    multiplier = _dropout_multiplier(options, head)
-    dropped = rounded(weights * multiplier)
-    output = dropped @ v
-
-    weights_grad = rounded(output_grad @ v.T) * multiplier
-    mean_grad = (weights * weights_grad).sum(axis=1) - lse_grad
-    products_grad = scores_pullback(weights * (weights_grad - mean_grad[:, None]))
-
-    # The squared size of what that subtraction starts from.
-    mean_terms = np.square(output_grad * output).sum(axis=1, keepdims=True)
-    terms = np.square(scores_pullback(weights)) * (np.square(weights_grad) + mean_terms)
-    return {
-        "output": output,
-        "lse": lse,
-        "query_grad": products_grad @ k,
-        "key_grad": products_grad.T @ q,
-        "value_grad": dropped.T @ output_grad,
-        "query_grad_terms": terms @ np.square(k).mean(axis=1),
-        "key_grad_terms": terms.T @ np.square(q).mean(axis=1),
-    }
+def _add_share(total, share, name, b, n, group):
+    """Adds what head n of sequence b gives to the gradient of the input `name`."""
+    if name == "bias":
+        part = _per_score(total, b, n, *share.shape)
+        shared = tuple(axis for axis in (0, 1) if part.shape[axis] != share.shape[axis])
+        part += share.sum(axis=shared, keepdims=True)
+    elif name in ("query", "key", "value"):
+        total[b, : len(share), n if name == "query" else n // group] += share
+    else:
+        total[() if name == "scale" else n] += share
 
 
 def attention(inputs, cotangents, options, dtype=np.float64):
     """(results, terms), both by name.
 
-    `results` holds the output, the log-sum-exp if asked for, and each input's gradient. `terms`
-    holds, for each row of a gradient that can cancel, the RMS of the terms that cancel in it.
+    `results` holds the output, the log-sum-exp if asked for, and each input's gradient. In float64,
+    `terms` holds the RMS of the terms that cancel: for each row of the gradients of query and key,
+    and for each element of those of the bias, the sinks, the slopes and the scale.
     """
-    options = Options(**options)
+    call = Call(**inputs, **options)
     wide = np.float64 if dtype == np.float64 else np.float32
 
     def rounded(array):
         return array.astype(dtype, copy=False).astype(wide, copy=False)
 
-    query, key, value = (inputs[name] for name in ("query", "key", "value"))
-    (batch, queries, heads, head_dim), (_, keys, kv_heads, _) = query.shape, key.shape
-    scale = 1 / math.sqrt(head_dim) if options.scale is None else float(options.scale)
-    lse_grad = cotangents.get("lse", np.zeros(query.shape[:-1]))
-    sums = {
-        "output": np.zeros(cotangents["output"].shape, wide),
-        "lse": np.zeros(query.shape[:-1], wide),
-        **{f"{name}_grad": np.zeros(array.shape, wide) for name, array in inputs.items()},
-        "query_grad_terms": np.zeros(query.shape[:-1], wide),
-        "key_grad_terms": np.zeros(key.shape[:-1], wide),
+    batch, queries, heads, _ = call.query.shape
+    group = heads // call.key.shape[2]
+    output = np.zeros(cotangents["output"].shape, wide)
+    lse = np.full((batch, queries, heads), -np.inf if call.sinks is None else call.sinks, wide)
+    grads = {name: np.zeros(array.shape, wide) for name, array in inputs.items()}
+    squares = {
+        name: np.zeros(array.shape[:-1] if name in ("query", "key") else array.shape)
+        for name, array in inputs.items()
+        if name != "value" and dtype == np.float64
     }
-    computed = np.zeros(query.shape[:-1], bool)
     for b, n in np.ndindex(batch, heads):
-        rows = valid_length(options.query_seq_lengths, b, queries)
-        columns = valid_length(options.key_value_seq_lengths, b, keys)
-        if rows == 0 or columns == 0:
-            continue
-        at_query, at_key = np.s_[b, :rows, n], np.s_[b, :columns, n // (heads // kv_heads)]
-        parts = _one_head(
-            query[at_query].astype(wide),
-            key[at_key].astype(wide),
-            value[at_key].astype(wide),
-            cotangents["output"][at_query].astype(wide),
-            lse_grad[at_query].astype(wide),
-            options,
-            Head(b, b * heads + n, rows, columns, scale),
-            rounded,
-        )
-        computed[at_query] = True
-        for name, part in parts.items():
-            sums[name][at_key if name.startswith(("key", "value")) else at_query] += part
+        one = Pass(_head(call, cotangents, b, n, wide), rounded)
+        output[b, : len(one.lse), n], lse[b, : len(one.lse), n] = one.output, one.lse
+        for name, total in grads.items():
+            _add_share(total, one.grad(name), name, b, n, group)
+        for name, total in squares.items():
+            _add_share(total, one.squared_terms(name), name, b, n, group)
 
-    lse = np.where(computed, sums.pop("lse"), -np.inf)
-    terms = {name: np.sqrt(sums.pop(f"{name}_terms")) for name in ("query_grad", "key_grad")}
-    results = {name: rounded(array) for name, array in sums.items()}
-    return {**results, "lse": lse} if options.return_residual else results, terms
+    results = {"output": rounded(output), **({"lse": lse} if call.return_residual else {})}
+    for name, grad in grads.items():
+        results[f"{name}_grad"] = rounded(grad) if inputs[name].dtype == dtype else grad
+    return results, {f"{name}_grad": np.sqrt(total) for name, total in squares.items()}

@@ -1,0 +1,64 @@
+"""Each score option where a block works through many tiles, and where arrays end inside one."""
+
+import numpy as np
+import pytest
+from support import backends
+from support.accuracy import check
+from support.problems import DROPOUT, SCORE_TERMS, cases, make, random_segment_ids
+
+pytestmark = backends.only(backends.GPU)
+
+each_option = cases(
+    bias=dict(bias="1NTS"),
+    unshared_bias=dict(bias="BNTS"),
+    float32_bias=dict(bias="1NTS", bias_dtype=np.float32),
+    bias_of_keys=dict(bias="B11S"),
+    bias_of_queries=dict(bias="BNT1"),
+    mask=dict(mask="B1TS"),
+    mask_of_keys=dict(mask="BN1S"),
+    segments=dict(segments=True),
+    softcap=dict(softcap=1.0),
+    sinks=dict(sinks=True),
+    alibi=dict(alibi_slopes=True),
+    traced_scale=dict(traced_scale=0.1),
+    everything=dict(bias="1NTS", mask="B1TS", segments=True, **SCORE_TERMS, **DROPOUT),
+)
+
+
+def check_causal(backend, B, T, segments=False, **arguments):
+    if segments:
+        arguments["query_segment_ids"] = random_segment_ids(B, T, longest=T)
+    check(make(backend, B=B, T=T, is_causal=True, return_residual=True, **arguments))
+
+
+@each_option
+def test_many_tiles(backend, case):
+    """360 tiles of 128 queries and 180 of 128 keys, for about 132 multiprocessors."""
+    lengths = [264, 264, 0, 130, 257] * 6
+    padding = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths[::-1]}
+    check_causal(backend, B=len(lengths), T=264, **padding, **case)
+
+
+def test_many_tiles_of_a_shared_bias_gradient(backend):
+    check_causal(backend, B=2, T=392, N=24, K=12, bias="1NTS")
+
+
+@pytest.mark.memcheck
+@each_option
+def test_arrays_that_end_inside_a_tile(backend, case):
+    check_causal(backend, B=2, T=136, N=3, K=1, query_offset=[0, 200], **case)
+
+
+@pytest.mark.memcheck
+@cases(
+    bias=dict(bias="BNTS"),
+    mask=dict(mask="BNTS"),
+    segments=dict(segments=True),
+    reproducible=dict(reproducible=True),
+    head_of_20=dict(D=20),
+    head_of_72=dict(D=72),
+    heads_of_192_and_128=dict(D=192, Dv=128),
+    head_of_256=dict(D=256),
+)
+def test_odd_sizes(backend, case):
+    check_causal(backend, B=2, T=131, N=3, K=1, query_offset=[0, 200], **case)

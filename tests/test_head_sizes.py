@@ -1,0 +1,39 @@
+"""Any head size up to 256, the same for keys and values or not."""
+
+import pytest
+from support import backends
+from support.accuracy import check
+from support.problems import DROPOUT, SCORE_TERMS, make, with_and_without_dropout
+
+SIZES = [(size, size) for size in (1, 20, 40, 72, 96, 104, 136, 256)]
+SIZES += [(192, 128), (64, 256), (256, 64)]
+
+
+def each_of(sizes):
+    return pytest.mark.parametrize(("size", "value_size"), sizes)
+
+
+@backends.only(backends.GPU)
+@each_of(SIZES)
+@with_and_without_dropout
+def test_on_a_gpu(backend, size, value_size, dropout):
+    """First a few tiles, and then more than the card has multiprocessors."""
+    options = {"D": size, "Dv": value_size, "return_residual": True, **dropout}
+    check(make(backend, T=200, S=130, **options))
+    lengths = [140, 77, 129] * 12
+    options |= {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    check(make(backend, B=len(lengths), T=140, N=3, K=3, is_causal=True, **options))
+
+
+@backends.only(backends.PLAIN, backends.CPU, backends.ALL_CPU[0])
+@each_of([(1, 1), (20, 20), (40, 72), (104, 8), (192, 128), (256, 256)])
+def test_on_a_cpu(backend, size, value_size):
+    check(make(backend, D=size, Dv=value_size, is_causal=True, **DROPOUT))
+
+
+@backends.only(backends.CPU, backends.GPU_FLOAT16)
+@each_of([(20, 72), (192, 128), (256, 256)])
+def test_with_score_terms(backend, size, value_size):
+    """A bias competes with the largest heads for shared memory."""
+    options = {"bias": "1NTS", "mask": "B1TS", **SCORE_TERMS, **DROPOUT}
+    check(make(backend, T=200, D=size, Dv=value_size, **options))
