@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 from support import backends
 from support.accuracy import assert_accurate, check
@@ -170,63 +168,3 @@ def test_export_with_a_symbolic_batch():
         problem.results_and_grads, *jax.export.symbolic_args_specs(arguments, "b, ...")
     )
     assert_accurate(problem, jax.device_get(exported.call(*arguments)))
-
-
-BY_BATCH_AND_HEAD = P("batch", None, "head")
-
-
-def cpu_mesh(axis_type):
-    return jax.make_mesh(
-        (2, 2), ("batch", "head"), (axis_type,) * 2, devices=jax.devices("cpu")[:4]
-    )
-
-
-@backends.only(backends.PLAIN, backends.CPU)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_sharded_batch_and_heads_need_no_communication(backend, axis_type):
-    problem = small(backend, B=4, key_value_seq_lengths=[70, 1, 33, 50], return_residual=True)
-    mesh = cpu_mesh(axis_type)
-    sharding = NamedSharding(mesh, BY_BATCH_AND_HEAD)
-    arguments = jax.device_put((problem.inputs, problem.cotangents), sharding)
-    with jax.set_mesh(mesh):
-        compiled = backend.jit(problem.results_and_grads).lower(*arguments).compile()
-        results = compiled(*arguments)
-    for collective in ("all-gather", "all-reduce", "all-to-all", "collective-permute"):
-        assert collective not in compiled.as_text()
-    assert all(x.sharding.is_equivalent_to(sharding, x.ndim) for x in results.values())
-    assert_accurate(problem, jax.device_get(results))
-
-
-def test_more_shards_than_kv_heads():
-    problem = small(backends.CPU, N=8, K=2)
-    by_head = NamedSharding(cpu_mesh(AxisType.Auto), P(None, None, ("batch", "head")))
-    inputs = {**problem.inputs, "query": jax.device_put(problem.inputs["query"], by_head)}
-    results = jax.jit(problem.results_and_grads)(inputs, problem.cotangents)
-    assert_accurate(problem, jax.device_get(results))
-
-
-@backends.only(backends.PLAIN, backends.CPU)
-@pytest.mark.parametrize("kv_heads", [2, 1], ids=["sharded_kv", "shared_kv"])
-def test_shard_map(backend, kv_heads):
-    """The gradient of a KV head that the devices share is the sum of theirs."""
-    problem = make(backend, T=40, K=kv_heads, is_causal=True, **DROPOUT)
-    kv_spec = BY_BATCH_AND_HEAD if kv_heads > 1 else P("batch")
-    specs = {"query": BY_BATCH_AND_HEAD, "key": kv_spec, "value": kv_spec}
-    mapped = jax.shard_map(
-        lambda inputs: problem.attend(inputs, batch_axis_name="batch", head_axis_name="head"),
-        mesh=cpu_mesh(AxisType.Auto),
-        in_specs=(specs,),
-        out_specs=BY_BATCH_AND_HEAD,
-    )
-    step = backend.jit(problem.replace(transform=lambda _: mapped).results_and_grads)
-    assert_accurate(problem, jax.device_get(step(problem.inputs, problem.cotangents)))
-
-
-def test_pmap_with_an_offset_for_each_device_equals_one_device():
-    problem = small(backends.CPU, B=4, dropout_offset=0)
-    offsets = 64 * 4 * np.arange(4, dtype=np.uint32)
-    step = jax.pmap(
-        lambda *x, offset: problem.results_and_grads(*x, dropout_offset=offset), backend="cpu"
-    )
-    results = step(problem.inputs, problem.cotangents, offset=offsets)
-    assert_accurate(problem, jax.device_get(results))

@@ -1,5 +1,6 @@
 """`jax_gqa.attention`."""
 
+import dataclasses
 import functools
 from typing import Any, Literal, cast
 
@@ -13,6 +14,7 @@ from jax_gqa._attention import (
     bounds,
     buffers,
     dropout,
+    explicit,
     named_axes,
     plain,
     score_terms,
@@ -110,11 +112,18 @@ def attention(
     sizes = arguments.sizes_of(query, key, value)
     batch_names, head_names = named_axes.checked_names(batch_axis_name, head_axis_name)
     named_axes.require_paired_heads(key, value, head_names)
+    given_query = query
+    query, key, value = explicit.align_tokens(query, key, value)
+    sizes = dataclasses.replace(sizes, kv_heads=key.shape[-2])
     chosen = arguments.implementation_name(implementation)
     wide = buffers.statistic_dtype(query.dtype)
     tables: dict[str, arguments.AnyArray] = {}
+    # Tables with a gradient get their full size only once they are split like the keys.
+    one_sequence = dataclasses.replace(sizes, batch=(1,) * len(sizes.batch))
     if isinstance(scale, jax.core.Tracer):
-        tables["scale"], scale = score_terms.scale_table(cast(jax.Array, scale), sizes, wide), None
+        one_head = dataclasses.replace(one_sequence, kv_heads=1)
+        tables["scale"] = score_terms.scale_table(cast(jax.Array, scale), one_head, wide)
+        scale = None
     description = Description(
         scale=sizes.head_dim**-0.5 if scale is None else arguments.static_number("scale", scale),
         softcap=score_terms.checked_softcap(softcap),
@@ -139,9 +148,9 @@ def attention(
     if query_segment_ids is not None or key_value_segment_ids is not None:
         tables |= segments.make_segments(query_segment_ids, key_value_segment_ids, sizes)
     if sinks is not None:
-        tables["sinks"] = score_terms.head_table("sinks", sinks, sizes, wide)
+        tables["sinks"] = score_terms.head_table("sinks", sinks, one_sequence, wide)
     if alibi_slopes is not None:
-        tables["slopes"] = score_terms.head_table("alibi_slopes", alibi_slopes, sizes, wide)
+        tables["slopes"] = score_terms.head_table("alibi_slopes", alibi_slopes, one_sequence, wide)
         tables["query_offset"] = score_terms.offset_table(query_offset, sizes)
     if description.dropout_rate > 0:
         tables["stream"] = dropout.make_stream(
@@ -154,7 +163,10 @@ def attention(
             head_axis_name=head_names,
         )
     output, lse = _attend(query, key, value, tables, description, in_plain_jax=chosen == "xla")
-    return (output, lse) if description.returns_lse else output
+    output = explicit.like_query(output, given_query)
+    if lse is None or not description.returns_lse:
+        return output
+    return output, explicit.like_query(lse, given_query)
 
 
 def sink_for_empty_rows(lse: jax.Array, arrays: buffers.Arrays) -> jax.Array:
@@ -178,13 +190,13 @@ def _attend(
         "query": buffers.group_heads(query, kv_heads=key.shape[-2]),
         "key": jnp.swapaxes(key, -3, -2),
         "value": jnp.swapaxes(value, -3, -2),
-        **tables,
     }
+    arrays |= explicit.align_tables(tables, arrays["key"])
     lse: jax.Array | None
     if query.size == 0 or key.size == 0:
-        rows = arrays["query"].shape[:-1]
-        output = jnp.zeros((*rows, value.shape[-1]), query.dtype)
-        lse = jnp.full(rows, -jnp.inf, buffers.statistic_dtype(query.dtype))
+        rows = arrays["query"][..., 0]
+        lse = jnp.full_like(rows, -jnp.inf, buffers.statistic_dtype(query.dtype))
+        output = jnp.broadcast_to(jnp.zeros_like(rows)[..., None], (*rows.shape, value.shape[-1]))
     elif in_plain_jax:
         output, lse = autodiff.public_results(plain.forward(arrays, description), description)
     else:

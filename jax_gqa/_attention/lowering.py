@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
-from jax_gqa._attention import buffers, dropout, hopper
+from jax_gqa._attention import buffers, dropout, hopper, partitioning
 from jax_gqa._attention.plan import Call, Plan
 from jax_gqa._runtime import custom_call, devices, native
 from jax_gqa._runtime.custom_call import Buffer
@@ -90,9 +90,16 @@ def _emit(
 
 
 def lower_to_kernel(
-    context: mlir.LoweringRuleContext, platform: str | None, call: Call, values: Sequence[Any]
+    context: mlir.LoweringRuleContext,
+    platform: str | None,
+    call: Call,
+    kernel: partitioning.Kernel,
+    values: Sequence[Any],
 ) -> Sequence[Any] | None:
-    """The results of the FFI call, or None, after a warning, if plain JAX must serve instead."""
+    """The results of the FFI call, or None, after a warning, if plain JAX must serve instead.
+
+    `kernel` makes the same call on other arrays: one device's shards.
+    """
     try:
         plan = _plan(platform, call)
     except NoKernelError as reason:
@@ -109,4 +116,5 @@ def lower_to_kernel(
                 stacklevel=1,
             )
         return None
-    return _emit(context, call, plan, values)
+    divided = partitioning.lower_divided(context, call, plan, kernel, values)
+    return _emit(context, call, plan, values) if divided is None else divided

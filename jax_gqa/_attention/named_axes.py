@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax import lax
 
+from jax_gqa._attention.arguments import AnyArray
+
 AxisName = Hashable | tuple[Hashable, ...]
 Names = tuple[Hashable, ...]
 
@@ -36,9 +38,9 @@ def checked_names(batch_axis_name: Any, head_axis_name: Any) -> tuple[Names, Nam
     return batch, head
 
 
-def position(names: Names) -> tuple[np.uint32 | jax.Array, int]:
+def position(names: Names) -> tuple[AnyArray, int]:
     """(this shard's index as uint32, the number of shards)"""
-    index: np.uint32 | jax.Array = np.uint32(0)
+    index: AnyArray = np.zeros((), np.uint32)
     count = 1
     for name in names:
         size = lax.axis_size(name)

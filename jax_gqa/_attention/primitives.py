@@ -155,7 +155,8 @@ class Pass:
             self._named_types(operands, names, static),
             static,
         )
-        results = lowering.lower_to_kernel(context, platform, call, values)
+        kernel = functools.partial(self, description=static)
+        results = lowering.lower_to_kernel(context, platform, call, kernel, values)
         if results is not None:
             return results
         in_plain_jax = mlir.lower_fun(self._plain, multiple_results=True)

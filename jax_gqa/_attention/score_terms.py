@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gqa._attention import arguments
+from jax_gqa._attention import arguments, explicit
 from jax_gqa._attention.arguments import AnyArray, Sizes
 
 _FARTHEST_OFFSET = 2**30  # so that a distance between positions fits in 32 bits
@@ -35,6 +35,7 @@ def head_table(name: str, value: Any, sizes: Sizes, wide: np.dtype) -> jax.Array
         raise ValueError(
             f"{name} must have shape ({sizes.heads},), one for each query head; got {array.shape}"
         )
+    array = explicit.with_heads_grouped(array, -1, sizes.kv_heads)
     grouped = jnp.asarray(array, wide).reshape(sizes.kv_heads, sizes.group)
     return jnp.broadcast_to(grouped, (*sizes.batch, *grouped.shape))
 
@@ -59,6 +60,8 @@ def _per_score(name: str, array: AnyArray, sizes: Sizes) -> jax.Array:
             f"got {array.shape}"
         )
     heads = (1, 1) if shape[-3] == 1 else (sizes.kv_heads, sizes.group)
+    if shape[-3] != 1:
+        array = explicit.with_heads_grouped(array, -3, sizes.kv_heads)
     return jnp.reshape(array, (*shape[:-3], *heads, *shape[-2:]))
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gqa._attention import arguments
+from jax_gqa._attention import arguments, explicit
 from jax_gqa._attention.arguments import AnyArray, Sizes
 
 # They differ, so padding never sees padding.
@@ -53,7 +53,10 @@ def make_segments(query_ids: Any, key_ids: Any, sizes: Sizes) -> dict[str, jax.A
         key_ids = query_ids
     key_ids = _checked("key_value_segment_ids", key_ids, (*sizes.batch, sizes.keys))
     if not (_fits_int32(query_ids) and _fits_int32(key_ids)):
-        query_ids, key_ids = _ranks(query_ids, key_ids)
+        if arguments.array_module(query_ids, key_ids) is np:
+            query_ids, key_ids = _ranks(query_ids, key_ids)
+        else:
+            query_ids, key_ids = explicit.left_to_xla(_ranks, query_ids, key_ids)
 
     def table(ids: AnyArray, padding: int) -> jax.Array:
         marked = arguments.array_module(ids).where(ids < 0, np.int32(padding), ids.astype(np.int32))

@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_gqa._runtime import native
+from jax_gqa._runtime import meshes, native
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +100,7 @@ def emit_jax(
 
     It is traced with no mesh, which leaves its sharding to XLA.
     """
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with meshes.no_mesh():
         shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in types.items()}
         results = {
             name: ShapedArray(x.shape, x.dtype)

@@ -1,0 +1,143 @@
+"""What a lowering rule can learn about the devices that its call will be divided among."""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh
+
+Split = list[tuple[Any, ...]]  # for each axis of an array, the mesh axes over it, major first
+
+
+def no_mesh() -> contextlib.AbstractContextManager:
+    """Traces with plain types, which leaves sharding to XLA."""
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+
+
+def explicit_split(aval: ShapedArray) -> Split:
+    """The split that an array's type records."""
+    spec = (*aval.sharding.spec, *[None] * aval.ndim)[: aval.ndim]
+    return [() if x is None else x if isinstance(x, tuple) else (x,) for x in spec]
+
+
+def _prime_factors(number: int) -> list[int]:
+    smallest = next((n for n in range(2, number + 1) if number % n == 0), None)
+    return [] if smallest is None else [smallest, *_prime_factors(number // smallest)]
+
+
+@dataclasses.dataclass(frozen=True)
+class FreeAxes:
+    """The axes of the program's mesh that no enclosing shard_map has made manual."""
+
+    mesh: AbstractMesh
+    names: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, context: mlir.LoweringRuleContext) -> "FreeAxes":
+        axes: Any = context.module_context.axis_context
+        if hasattr(axes, "manual_axes"):
+            mesh = AbstractMesh(axes.mesh.axis_sizes, axes.mesh.axis_names)
+            return cls(mesh, tuple(x for x in mesh.axis_names if x not in axes.manual_axes))
+        known = (x.sharding.mesh for x in context.avals_in if isinstance(x, ShapedArray))
+        sizes = next((mesh.axis_sizes for mesh in known if mesh.size == axes.num_devices), None)
+        # Where no type names the mesh, it may have any shape.
+        sizes = sizes or tuple(_prime_factors(axes.num_devices))
+        names = tuple(f"free{index}" for index in range(len(sizes)))
+        return cls(AbstractMesh(sizes, names), names)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.names)
+
+    def shard_counts(self) -> set[int]:
+        """Into how many shards some of these axes together can cut an axis of an array."""
+        counts = {1}
+        for name in self.names:
+            counts |= {count * self.mesh.shape[name] for count in counts}
+        return counts
+
+
+def with_devices(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """The context in which `custom_partitioning` can be lowered from within another rule.
+
+    JAX hands the devices only to programs in which it sees that primitive, and refuses an abstract
+    mesh for those. Grid uses nothing but positions, so any device can stand for each.
+    """
+    axes: Any = context.module_context.axis_context
+    stand_in = jax.local_devices()[0]
+    if hasattr(axes, "manual_axes"):
+        mesh = Mesh(np.full(axes.mesh.axis_sizes, stand_in), axes.mesh.axis_names)
+        axes = dataclasses.replace(axes, mesh=mesh)
+    else:
+        axes = dataclasses.replace(axes, device_assignment=(stand_in,) * axes.num_devices)
+    return context.replace(module_context=context.module_context.replace(axis_context=axes))
+
+
+def _tile_of_each_device(array: jax.ShapeDtypeStruct, devices: int) -> np.ndarray:
+    """int [devices, array.ndim]"""
+    tiling = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not tiling.is_tiled():
+        return np.zeros((devices, array.ndim), int)
+    places = np.argsort(tiling.tile_assignment_devices())
+    return np.stack(np.unravel_index(places, tiling.tile_assignment_dimensions()), axis=-1)[
+        :, : array.ndim
+    ]
+
+
+def _prime_steps(tiles: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """The devices as a grid: each axis's size and how a step on it moves the tile, major first."""
+    if len(tiles) == 1:
+        return []
+    step = tiles[1] - tiles[0]
+    for size in _prime_factors(len(tiles)):
+        lines = tiles.reshape(-1, size, tiles.shape[-1])
+        if (np.diff(lines, axis=1) == step).all() and np.count_nonzero(step) <= 1:
+            return [*_prime_steps(lines[:, 0]), (size, step)]
+    return [(len(tiles), np.zeros_like(step))]  # no mesh gives this order, so leave it whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The free devices as a mesh with axes of prime size.
+
+    XLA may give parts of one mesh axis to different axes of an array, which no PartitionSpec on the
+    program's own mesh can say.
+    """
+
+    mesh: AbstractMesh
+    split: Split
+    free: FreeAxes
+
+    @classmethod
+    def of(cls, array: jax.ShapeDtypeStruct, leading: tuple[int, ...], free: FreeAxes) -> "Grid":
+        """Keeps as much of the sharding of `array` as cuts its `leading` axes evenly."""
+        steps = _prime_steps(_tile_of_each_device(array, free.devices))
+        names = tuple(f"grid{index}" for index in range(len(steps)))
+        split: Split = []
+        for axis, length in enumerate(leading):
+            cuts = [
+                (step[axis], size, name) for name, (size, step) in zip(names, steps, strict=True)
+            ]
+            kept, shards = [], 1
+            for stride, size, name in sorted(cuts, reverse=True):
+                shards *= size
+                if stride > 0 and length % shards == 0:
+                    kept.append(name)
+            split.append(tuple(kept))
+        return cls(AbstractMesh(tuple(size for size, _ in steps), names), split, free)
+
+    def psum(self, array: jax.Array, names: tuple[str, ...]) -> jax.Array:
+        """Sums over these axes of the grid, in a function whose axes are those of `free.mesh`."""
+        summed = [self.mesh.axis_names.index(name) for name in names]
+        positions = np.arange(self.mesh.size).reshape(self.mesh.axis_sizes)
+        groups = np.moveaxis(positions, summed, range(-len(summed), 0))
+        members = math.prod(self.mesh.shape[name] for name in names)
+        return lax.psum(
+            array, self.free.names, axis_index_groups=groups.reshape(-1, members).tolist()
+        )

@@ -1,0 +1,32 @@
+"""Reads what a compiled program does on each device."""
+
+import re
+
+_COLLECTIVE = re.compile(
+    r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
+_KERNEL = re.compile(r'custom_call_target="jax_gqa_attention_(\w+)_v\d+".*')
+
+
+def collectives(text):
+    """The kinds of communication in the program."""
+    return set(_COLLECTIVE.findall(text))
+
+
+def _shapes(text):
+    return [tuple(map(int, x.split(","))) for x in re.findall(r"\w\[([\d,]+)\]", text)]
+
+
+def gathered_shapes(text):
+    results = re.findall(r" = (.*) all-gather(?:-start)?\(", text)
+    return {shape for result in results for shape in _shapes(result)}
+
+
+def kernel_calls(text):
+    """For each kernel call, its kind and the per-device shape of each operand by name."""
+    calls = []
+    for match in _KERNEL.finditer(text):
+        names = re.search(r'buffers = \\?"([\w,]+)', match[0])[1].split(",")
+        operands = re.search(r"operand_layout_constraints=\{(.*?\})\}", match[0])[1]
+        calls.append((match[1], dict(zip(names, _shapes(operands), strict=False))))
+    return calls
