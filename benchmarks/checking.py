@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import reference
 from benchmarks.cases import Case, Inputs
 
-RESULT_NAMES = ("output", "dq", "dk", "dv")
+_GRAD_NAMES = {"query": "dq", "key": "dk", "value": "dv", "bias": "dbias", "sinks": "dsinks"}
 
 # Errors are judged in blocks of one head's tokens, so that one bad row is not averaged away.
 BLOCK_TOKENS = 32
@@ -31,12 +31,20 @@ class Verdict:
     problems: list[str]  # empty if all are right
 
 
+def _by_token(name: str, array: jax.Array) -> jax.Array:
+    """Any result as [batch, tokens, heads, channels]. All the sinks make one row."""
+    if name == "dsinks":
+        return array.reshape(1, 1, 1, -1)
+    return array.swapaxes(1, 2) if name == "dbias" else array
+
+
 def _block_squares(
-    result: jax.Array, expected: jax.Array, lengths: jax.Array
+    name: str, result: jax.Array, expected: jax.Array, lengths: jax.Array
 ) -> tuple[jax.Array, ...]:
     """The squared error and squared reference of each block, [B, blocks, heads], up to lengths."""
+    result, expected = _by_token(name, result), _by_token(name, expected)
     batch, tokens, heads, _ = result.shape
-    valid = jnp.arange(tokens)[:, None] < lengths[:, None, None]
+    valid = jnp.arange(tokens)[:, None] < lengths[:batch, None, None]
 
     def by_block(array: jax.Array) -> jax.Array:
         rows = jnp.where(valid, jnp.square(array).sum(axis=-1), 0)
@@ -75,11 +83,13 @@ class Checker:
         shapes = case.input_shapes()
         lowered = jax.jit(functools.partial(reference.output_and_gradients, case)).lower(shapes)
         self._reference = lowered.compile(compiler_options=_QUICK_COMPILE)
+        results = {"output": shapes.output_grad}
+        results |= {_GRAD_NAMES[name]: array for name, array in shapes.differentiable.items()}
         self._block_squares = {
-            array.shape: jax.jit(_block_squares)
+            name: jax.jit(functools.partial(_block_squares, name))
             .lower(array, jax.ShapeDtypeStruct(array.shape, jnp.float32), shapes.lengths)
             .compile()
-            for array in (shapes.query, shapes.key)
+            for name, array in results.items()
         }
 
     def expected(self, inputs: Inputs) -> tuple[jax.Array, ...]:
@@ -88,7 +98,7 @@ class Checker:
     def judge(
         self, results: Sequence[jax.Array], expected: Sequence[jax.Array], *, is_peer: bool = False
     ) -> Verdict:
-        """`results` is (output,) or (output, dq, dk, dv).
+        """`results` is the output, alone or followed by every gradient.
 
         A peer may leave anything in padding, and draws a dropout mask of its own, so with dropout
         only the size of its difference from the reference is checked.
@@ -96,8 +106,8 @@ class Checker:
         case = self._case
         lengths = np.array(case.valid_lengths if is_peer else [case.tokens] * case.batch, np.int32)
         errors, problems = {}, []
-        for name, result, truth in zip(RESULT_NAMES, results, expected, strict=False):
-            error, size = jax.device_get(self._block_squares[truth.shape](result, truth, lengths))
+        for name, result, truth in zip(self._block_squares, results, expected, strict=False):
+            error, size = jax.device_get(self._block_squares[name](result, truth, lengths))
             if is_peer and case.dropout_rate:
                 errors[name], problem = _judge_other_mask(error, size, case.dropout_rate)
             else:

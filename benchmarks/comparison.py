@@ -1,9 +1,10 @@
 """Takes one case through compiling, checking and timing, for all contenders."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
-from typing import Literal
+from concurrent.futures import Executor, Future
+from typing import Any, Literal
 
 import jax
 
@@ -11,6 +12,8 @@ from benchmarks import contenders, timing
 from benchmarks.cases import PASSES, Case, Inputs
 from benchmarks.checking import Checker
 from benchmarks.contenders import OURS, Attention, UnsupportedError
+
+BASELINE = "baseline"
 
 
 @dataclasses.dataclass
@@ -33,7 +36,7 @@ class Row:
     entries: dict[str, Entry]
 
     @property
-    def target(self) -> float:
+    def target(self) -> float | None:
         return self.case.targets[PASSES.index(self.which_pass)]
 
     @property
@@ -48,38 +51,76 @@ class Row:
         return min(times.values()) / ours if ours and times else None
 
 
+Builder = Callable[[Case], Attention]
+
+
+class Compiler:
+    """Compiles in `pool`, once for each distinct request: several cases share a baseline."""
+
+    def __init__(self, pool: Executor) -> None:
+        self._submit = functools.cache(pool.submit)
+
+    def checker(self, case: Case) -> Future[Checker]:
+        return self._submit(Checker, case)
+
+    def draw_inputs(self, case: Case) -> Future[jax.stages.Compiled]:
+        return self._submit(_compile_draw, case)
+
+    def contender(
+        self, builder: Builder, case: Case, which_pass: str
+    ) -> Future[jax.stages.Compiled]:
+        return self._submit(_compile_contender, builder, case, which_pass)
+
+
+def _compile_draw(case: Case) -> jax.stages.Compiled:
+    return jax.jit(case.draw_inputs).lower().compile()
+
+
+def _compile_contender(builder: Builder, case: Case, which_pass: str) -> jax.stages.Compiled:
+    return contenders.compile_pass(builder(case), case, which_pass)
+
+
 class Comparison:
-    """Starts compiling in `pool` when constructed. Call `rows` once the pool has finished."""
+    """Starts compiling when constructed. Call `rows` once the compiler's pool has finished."""
 
-    def __init__(
-        self, case: Case, builders: Mapping[str, Callable[[Case], Attention]], pool: Executor
-    ) -> None:
-        def compile_one(name: str, which_pass: str) -> jax.stages.Compiled:
-            return contenders.compile_pass(builders[name](case), case, which_pass)
-
+    def __init__(self, case: Case, builders: Mapping[str, Builder], compiler: Compiler) -> None:
         self._case = case
-        self._checker = pool.submit(Checker, case)
-        self._draw_inputs = pool.submit(lambda: jax.jit(case.draw_inputs).lower().compile())
+        self._case_of = dict.fromkeys(builders, case)
+        if case.baseline:
+            self._case_of = {OURS: case, BASELINE: case.baseline}
+            builders = dict.fromkeys(self._case_of, builders[OURS])
+        self._checkers = {each: compiler.checker(each) for each in self._case_of.values()}
+        self._draws = {each: compiler.draw_inputs(each) for each in self._checkers}
         self._compiled = {
-            which_pass: {name: pool.submit(compile_one, name, which_pass) for name in builders}
+            which_pass: {
+                name: compiler.contender(builders[name], its_case, which_pass)
+                for name, its_case in self._case_of.items()
+            }
             for which_pass in PASSES
         }
 
     def rows(self, rounds: int, clock: timing.Clock) -> Iterator[Row]:
-        inputs = self._draw_inputs.result()()
-        expected = self._checker.result().expected(inputs)
+        inputs = {case: draw.result()() for case, draw in self._draws.items()}
+        expected = {case: self._checkers[case].result().expected(inputs[case]) for case in inputs}
+
+        def interleave(calls: dict[str, Any], clock: timing.Clock) -> dict[str, timing.Timing]:
+            return timing.interleave(calls, rounds=rounds, clock=lambda call: clock(*call))
+
         for which_pass, compiled in self._compiled.items():
             entries = {
-                name: self._check(name, which_pass, inputs, expected, clock) for name in compiled
+                name: self._check(name, which_pass, inputs[case], expected[case], clock)
+                for name, case in self._case_of.items()
             }
-            running = {name: compiled[name].result() for name in compiled if entries[name].errors}
-            times = timing.interleave(running, inputs, rounds=rounds, clock=clock)
-            for name, time in times.items():
+            running = {
+                name: (compiled[name].result(), inputs[case])
+                for name, case in self._case_of.items()
+                if entries[name].errors
+            }
+            for name, time in interleave(running, clock).items():
                 entries[name].time = time
-                entries[name].tflops = self._case.flops(which_pass) / time.ms / 1e9
+                entries[name].tflops = self._case_of[name].flops(which_pass) / time.ms / 1e9
             if self._case.reports_wall_time:
-                walls = timing.interleave(running, inputs, rounds=rounds, clock=timing.wall_clock)
-                for name, wall in walls.items():
+                for name, wall in interleave(running, timing.wall_clock).items():
                     entries[name].wall_ms = wall.ms
             yield Row(self._case, which_pass, entries)
 
@@ -94,7 +135,8 @@ class Comparison:
         try:
             function = self._compiled[which_pass][name].result()
             results = jax.block_until_ready(function(inputs))
-            verdict = self._checker.result().judge(results, expected, is_peer=name != OURS)
+            checker = self._checkers[self._case_of[name]].result()
+            verdict = checker.judge(results, expected, is_peer=name not in (OURS, BASELINE))
             clock(function, inputs)  # a call that cannot be timed fails here, not among the rounds
         except UnsupportedError as reason:
             return Entry("unsupported", str(reason))

@@ -12,8 +12,8 @@ import jax_gqa
 from benchmarks import reference
 from benchmarks.cases import DROPOUT_SEED, FORWARD, Case, Inputs
 
-# (query, key, value, lengths) -> output
-Attention = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+# (query, key, value, lengths) -> output. A case's bias, sinks and query_segment_ids come by name.
+Attention = Callable[..., jax.Array]
 
 OURS = "ours"
 
@@ -35,26 +35,37 @@ def _shared_options(case: Case, lengths: jax.Array) -> dict[str, object]:
     }
 
 
+def _require_no_extras(case: Case) -> None:
+    if case.softcap or case.sinks or case.documents > 1 or case.reproducible:
+        raise UnsupportedError(
+            "softcap, sinks, segments and reproducible are wired up for ours only"
+        )
+
+
 def ours(case: Case, implementation: str = "native") -> Attention:
-    return lambda query, key, value, lengths: jax_gqa.attention(
+    return lambda query, key, value, lengths, **arrays: jax_gqa.attention(
         query,
         key,
         value,
         dropout_rate=case.dropout_rate,
         dropout_seed=DROPOUT_SEED,
+        softcap=case.softcap,
+        reproducible=case.reproducible,
         implementation=implementation,
+        **arrays,
         **_shared_options(case, lengths),
     )
 
 
 def cudnn(case: Case) -> Attention:
-    if not case.dropout_rate:
-        return lambda query, key, value, lengths: jax.nn.dot_product_attention(
-            query, key, value, implementation="cudnn", **_shared_options(case, lengths)
+    _require_no_extras(case)
+    if not case.dropout_rate and not case.value_dim:
+        return lambda query, key, value, lengths, bias=None: jax.nn.dot_product_attention(
+            query, key, value, bias, implementation="cudnn", **_shared_options(case, lengths)
         )
-    if case.window or case.lengths:
-        raise UnsupportedError("dropout is wired up for plain and causal cases only")
-    from jax._src.cudnn import fused_attention_stablehlo as fused  # jax.nn has no dropout
+    if case.window or case.lengths or case.bias:
+        raise UnsupportedError("dropout and Dv != D are wired up for plain and causal cases only")
+    from jax._src.cudnn import fused_attention_stablehlo as fused  # jax.nn has neither
 
     return lambda query, key, value, _: fused.dot_product_attention(
         query,
@@ -73,8 +84,9 @@ def flash_attention_3(case: Case) -> Attention:
     It takes sequences of unequal length only packed end to end, so its time for a padded case
     includes packing and unpacking, with the advantage of lengths known at compile time.
     """
-    if case.head_dim != 128 or case.dropout_rate:
-        raise UnsupportedError("its wheel has D = 128 only, and no dropout")
+    _require_no_extras(case)
+    if case.head_dim != 128 or case.value_dim or case.dropout_rate or case.bias:
+        raise UnsupportedError("its wheel has D = 128 only, and no dropout or bias")
     try:
         import flash_attn3_jax
     except ImportError as error:
@@ -112,16 +124,24 @@ def xla(case: Case) -> Attention:
     if needed > (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**33):
         raise UnsupportedError(f"it needs about {needed / 2**30:.0f} GiB")
 
-    def attend(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> jax.Array:
+    def attend(
+        query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array, **arrays: jax.Array
+    ) -> jax.Array:
         grouped = query.reshape(*key.shape[:3], -1, case.head_dim)
         scores = jnp.einsum("btkgd,bskd->bkgts", grouped, key, preferred_element_type=jnp.float32)
         seen = jax.vmap(lambda n: reference.visible(case, jnp.arange(case.tokens), n))(lengths)
-        weights = jax.nn.softmax(scores / math.sqrt(case.head_dim), where=seen[:, None, None])
+        weights = reference.weights(
+            case,
+            jax.lax.collapse(scores, 1, 3),
+            seen[:, None],
+            arrays.get("bias"),
+            arrays.get("sinks"),
+        ).reshape(scores.shape)
         if case.dropout_rate:
             keep = 1 - case.dropout_rate
             weights *= jax.random.bernoulli(jax.random.key(DROPOUT_SEED), keep, scores.shape) / keep
         output = jnp.einsum("bkgts,bskd->btkgd", weights.astype(value.dtype), value)
-        return output.reshape(query.shape)
+        return jax.lax.collapse(output, 2, 4)
 
     return attend
 
@@ -134,12 +154,19 @@ PEERS: dict[str, Callable[[Case], Attention]] = {
 
 
 def as_pass(attention: Attention, which_pass: str) -> Callable[[Inputs], tuple[jax.Array, ...]]:
-    """A function from Inputs to (output,) or (output, dq, dk, dv)."""
+    """A function from Inputs to the output and, backward, the gradients of its `differentiable`."""
 
     def run(inputs: Inputs) -> tuple[jax.Array, ...]:
+        names, arrays = zip(*inputs.differentiable.items(), strict=True)
+        ids = {} if inputs.segment_ids is None else {"query_segment_ids": inputs.segment_ids}
+
+        def attend(*arrays: jax.Array) -> jax.Array:
+            named = dict(zip(names[3:], arrays[3:], strict=True))
+            return attention(*arrays[:3], inputs.lengths, **named, **ids)
+
         if which_pass == FORWARD:
-            return (attention(*inputs[:3], inputs.lengths),)
-        output, pullback = jax.vjp(lambda *qkv: attention(*qkv, inputs.lengths), *inputs[:3])
+            return (attend(*arrays),)
+        output, pullback = jax.vjp(attend, *arrays)
         return output, *pullback(inputs.output_grad)
 
     return run

@@ -46,14 +46,14 @@ def describe_machine() -> dict[str, Any]:
 
 
 def header(names: Iterable[str]) -> str:
-    columns = "".join(f"{name + ' ms':>11}{'TFLOP/s':>8}" for name in names)
-    return f"{'case':<14}{'pass':<17}{columns}{'ratio':>8}{'target':>8}"
+    columns = "".join(f"{name + ' ms':>12}{'TFLOP/s':>8}" for name in names)
+    return f"{'case':<17}{'pass':<17}{columns}{'ratio':>8}{'target':>8}"
 
 
 def _cell(entry: Entry) -> str:
     if entry.time is None:
-        return f"{'-' if entry.status == 'unsupported' else 'FAILED':>11}{'':>8}"
-    return f"{entry.time.ms:>11.3f}" + (
+        return f"{'-' if entry.status == 'unsupported' else 'FAILED':>12}{'':>8}"
+    return f"{entry.time.ms:>12.3f}" + (
         f"{entry.tflops:>8.0f}" if entry.status == "ok" else f"{'WRONG':>8}"
     )
 
@@ -61,14 +61,15 @@ def _cell(entry: Entry) -> str:
 def lines(row: Row) -> list[str]:
     """The row of the table, then its wall times and the reason for any failure."""
     cells = "".join(map(_cell, row.entries.values()))
-    ratio = "-" if row.ratio is None else f"{row.ratio:.2f}"
-    text = [f"{row.case.name:<14}{row.which_pass:<17}{cells}{ratio:>8}{row.target:>8.2f}"]
+    ratio, target = ("-" if x is None else f"{x:.2f}" for x in (row.ratio, row.target))
+    against = f"  of {row.case.baseline.name}" if row.case.baseline else ""
+    text = [f"{row.case.name:<17}{row.which_pass:<17}{cells}{ratio:>8}{target:>8}{against}"]
     if row.case.reports_wall_time:
         walls = (
-            f"{entry.wall_ms:>11.3f}{'':>8}" if entry.wall_ms else " " * 19
+            f"{entry.wall_ms:>12.3f}{'':>8}" if entry.wall_ms else " " * 20
             for entry in row.entries.values()
         )
-        text.append(f"{'':<14}{'  wall time':<17}{''.join(walls)}".rstrip())
+        text.append(f"{'':<17}{'  wall time':<17}{''.join(walls)}".rstrip())
     for name, entry in row.entries.items():
         if entry.status in ("wrong", "failed"):
             text.append(f"    {name} {entry.status}: {entry.note[:_LONGEST_NOTE]}")

@@ -1,7 +1,8 @@
 """Checks and times attention's training cases on a GPU, beside cuDNN and FlashAttention-3.
 
 A time is the sum of all GPU kernels of one jitted call, as the median of interleaved rounds. The
-ratio is the fastest peer's time divided by ours. Exits non-zero if ours fails or is wrong.
+ratio is the fastest peer's time divided by ours. A case that measures the cost of an option is
+compared with our own run of a baseline case instead. Exits non-zero if ours fails or is wrong.
 """
 
 import argparse
@@ -16,13 +17,13 @@ import jax
 
 from benchmarks import contenders, report, timing
 from benchmarks.cases import TRAINING_CASES, Case
-from benchmarks.comparison import Comparison, Row
-from benchmarks.contenders import OURS, PEERS, Attention
+from benchmarks.comparison import BASELINE, Builder, Comparison, Compiler, Row
+from benchmarks.contenders import OURS, PEERS
 
 
 def run(
     cases: Sequence[Case],
-    builders: Mapping[str, Callable[[Case], Attention]],
+    builders: Mapping[str, Builder],
     *,
     rounds: int,
     json_path: Path,
@@ -34,18 +35,22 @@ def run(
     start = time.perf_counter()
     # All compiling ends before any timing starts, because the compiler runs kernels too.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        comparisons = [Comparison(case, builders, pool) for case in cases]
-    print(f"{time.perf_counter() - start:.0f} s\n\n{report.header(builders)}", flush=True)
+        compiler = Compiler(pool)
+        comparisons = [Comparison(case, builders, compiler) for case in cases]
+    print(f"{time.perf_counter() - start:.0f} s", flush=True)
 
     rows: list[Row] = []
     for comparison in comparisons:
         for row in comparison.rows(rounds, clock):
+            if not rows or list(row.entries) != list(rows[-1].entries):
+                print(f"\n{report.header(row.entries)}")
             rows.append(row)
             print(*report.lines(row), sep="\n", flush=True)
             report.write_json(json_path, machine, rows)  # a later crash loses nothing
     print("", *report.absences(rows), sep="\n")
     print(f"Wrote {json_path} after {time.perf_counter() - start:.0f} s")
-    return all(row.entries[OURS].status == "ok" for row in rows)
+    ours = (row.entries[name] for row in rows for name in (OURS, BASELINE) if name in row.entries)
+    return all(entry.status == "ok" for entry in ours)
 
 
 def _names_from(known: Collection[str]) -> Callable[[str], list[str]]:

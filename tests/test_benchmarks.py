@@ -13,12 +13,15 @@ import numpy as np
 import pytest
 
 from benchmarks import contenders, reference, timing, training
-from benchmarks.cases import FORWARD, FORWARD_BACKWARD, TRAINING_CASES, Case
+from benchmarks.cases import FORWARD, FORWARD_BACKWARD, TRAINING_CASES, Case, Inputs
 from benchmarks.checking import Checker
 
 CAUSAL = Case("causal", 2, 96, 4, 2, 32)
 DROPOUT = dataclasses.replace(CAUSAL, name="dropout", dropout_rate=0.1)
 PADDED = dataclasses.replace(CAUSAL, name="padded", lengths=(40, 96), window=(20, 0))
+SCORED = dataclasses.replace(
+    CAUSAL, name="scored", tokens=94, value_dim=16, bias=True, softcap=1.0, sinks=True, documents=2
+)
 
 ours_in_plain_jax = functools.partial(contenders.ours, implementation="xla")
 
@@ -37,7 +40,9 @@ class Prepared:
         return self.checker.judge(results, self.expected, is_peer=is_peer).problems
 
     def right_results(self) -> list[jax.Array]:
-        return [array.astype(self.case.dtype) for array in self.expected]
+        return [
+            array.astype(self.case.dtype if array.ndim > 1 else float) for array in self.expected
+        ]
 
 
 @functools.cache
@@ -48,7 +53,7 @@ def prepare(case: Case) -> Prepared:
     return Prepared(case, checker, checker.expected(case.draw_inputs()))
 
 
-@pytest.mark.parametrize("case", [DROPOUT, PADDED], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [DROPOUT, PADDED, SCORED], ids=lambda case: case.name)
 def test_checker_accepts_ours_and_a_peer(case: Case) -> None:
     prepared = prepare(case)
     assert not prepared.problems(prepared.results_of(ours_in_plain_jax(case)))
@@ -66,6 +71,15 @@ def test_checker_finds_one_wrong_row(index: int, name: str, planted: float) -> N
     assert problem.endswith("batch 1, head 1, tokens from 64")
 
 
+@pytest.mark.parametrize(("index", "name"), [(4, "dbias"), (5, "dsinks")])
+def test_checker_finds_a_wrong_gradient_of_a_score_term(index: int, name: str) -> None:
+    prepared = prepare(SCORED)
+    results = prepared.right_results()
+    results[index] *= 1.05
+    (problem,) = prepared.problems(results)
+    assert problem.startswith(name)
+
+
 def test_only_a_peer_may_leave_rubbish_in_padding() -> None:
     prepared = prepare(PADDED)
     results = [array.at[0, 40:].set(np.nan) for array in prepared.right_results()]
@@ -79,7 +93,9 @@ def test_only_a_peer_may_use_another_mask_and_none_may_skip_dropout() -> None:
     assert prepared.problems(prepared.results_of(contenders.xla(CAUSAL)), is_peer=True)
 
 
-@pytest.mark.parametrize("case", [CAUSAL, PADDED, dataclasses.replace(CAUSAL, is_causal=False)])
+@pytest.mark.parametrize(
+    "case", [CAUSAL, PADDED, dataclasses.replace(CAUSAL, is_causal=False, documents=3)]
+)
 def test_flops_count_the_visible_scores(case: Case) -> None:
     rows = jnp.arange(case.tokens)
     scores = sum(int(reference.visible(case, rows, n).sum()) for n in case.valid_lengths)
@@ -91,7 +107,8 @@ def test_flops_count_the_visible_scores(case: Case) -> None:
 def test_every_real_case_traces(case: Case) -> None:
     shapes = case.input_shapes()
     results = jax.eval_shape(contenders.as_pass(contenders.ours(case), FORWARD_BACKWARD), shapes)
-    assert [x.shape for x in results] == [x.shape for x in (shapes.query, *shapes[:3])]
+    like = (shapes.output_grad, *shapes.differentiable.values())
+    assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in like]
 
 
 def test_rounds_alternate_and_the_median_is_reported() -> None:
@@ -144,6 +161,20 @@ def test_bad_peers_are_reported_and_do_not_fail_the_run(
         assert row["entries"]["ours"]["wall_ms"] > 0
     table = capsys.readouterr().out
     assert all(text in table for text in ("WRONG", "planted failure", "D = 128 only", "wall time"))
+
+
+def test_a_case_with_a_baseline_is_compared_with_our_own_run_of_that(tmp_path: Path) -> None:
+    packed = dataclasses.replace(CAUSAL, batch=1, tokens=192, documents=2, baseline=CAUSAL)
+    path = tmp_path / "results.json"
+
+    def clock(_: object, inputs: Inputs) -> dict[str, float]:
+        return {"kernel": 2.0 if inputs.segment_ids is None else 2.5}
+
+    builders = {"ours": contenders.ours, "broken": raises}
+    assert training.run([packed], builders, rounds=1, json_path=path, clock=clock)
+    for row in json.loads(path.read_text())["results"]:
+        assert list(row["entries"]) == ["ours", "baseline"]
+        assert row["ratio"] == 0.8
 
 
 @pytest.mark.parametrize("ours", [gives_nan, raises])
