@@ -1,11 +1,11 @@
 """Times the CPU kernels beside PyTorch's fused CPU attention: `python -m benchmarks.cpu`.
 
 Needs `pip install torch==2.13.0`. Both get the same numbers, each in its own preferred layout.
+With `--features` it times our kernels alone, with each option that changes or hides scores.
 """
 
 import argparse
 import dataclasses
-import functools
 import json
 import statistics
 import time
@@ -35,16 +35,25 @@ class Timing:
     cpu_ms: float  # median, summed over threads
 
 
-def our_run(arrays: Sequence[np.ndarray], backward: bool) -> Run:
-    attend = functools.partial(jax_gqa.attention, is_causal=True, implementation="native")
+def our_run(
+    arrays: Sequence[np.ndarray], backward: bool, implementation: str = "native", **options: Any
+) -> Run:
+    """Arrays among `options` are traced, and the gradients of the float ones follow dv."""
+    traced = {name: value for name, value in options.items() if isinstance(value, np.ndarray)}
+    learned = {name: traced.pop(name) for name in list(traced) if traced[name].dtype.kind == "f"}
 
     @jax.jit
-    def step(*operands: jax.Array) -> Sequence[jax.Array]:
-        *inputs, cotangent = operands
-        output, pullback = jax.vjp(attend, *inputs)
-        return (output, *pullback(cotangent)) if backward else (output,)
+    def step(arrays: Sequence[jax.Array], learned: Any, traced: Any) -> Sequence[jax.Array]:
+        def attend(inputs: Sequence[jax.Array], learned: Any) -> Any:
+            given = options | learned | traced
+            return jax_gqa.attention(
+                *inputs, is_causal=True, implementation=implementation, **given
+            )
 
-    operands = jax.device_put(arrays, jax.devices("cpu")[0])
+        output, pullback = jax.vjp(attend, arrays[:3], learned)
+        return (output, *jax.tree.leaves(pullback(arrays[3]))) if backward else (output,)
+
+    operands = jax.device_put((arrays, learned, traced), jax.devices("cpu")[0])
     return lambda: jax.block_until_ready(step(*operands))
 
 
@@ -86,9 +95,54 @@ def time_interleaved(runs: Mapping[str, Run], rounds: int) -> dict[str, Timing]:
     return {name: Timing(median(wall[name]), min(wall[name]), median(cpu[name])) for name in runs}
 
 
+def print_rows(title: str, rows: Mapping[str, Sequence[float]]) -> None:
+    print(f"\n{title:24}{'median ms':>10}{'best ms':>10}{'CPU ms':>10}")
+    for name, figures in rows.items():
+        print(f"  {name:22}" + "".join(f"{figure:10.2f}" for figure in figures))
+
+
+def features() -> dict[str, dict[str, Any]]:
+    random = np.random.default_rng(1)
+    documents = np.arange(BATCH * LENGTH, dtype=np.int32).reshape(BATCH, LENGTH) // (LENGTH // 8)
+    return {
+        "none": {},
+        "softcap": {"softcap": 30.0},
+        "sinks": {"sinks": random.standard_normal(HEADS, np.float32)},
+        "traced scale": {"scale": np.array(HEAD_DIM**-0.5, np.float32)},
+        "ALiBi": {"alibi_slopes": 0.5 ** np.arange(1, HEADS + 1, dtype=np.float32)},
+        "bias [T,S]": {"bias": random.standard_normal((LENGTH, LENGTH), np.float32)},
+        "mask [T,S]": {"mask": random.random((LENGTH, LENGTH)) < 0.5},
+        "eight documents": {"query_segment_ids": documents},
+    }
+
+
+def feature_runs(arrays: Sequence[np.ndarray], backward: bool) -> dict[str, Run]:
+    wide = [array.astype(np.float64) for array in arrays]
+    runs = {}
+    for name, options in features().items():
+        runs[name] = our_run(arrays, backward, **options)
+        with jax.enable_x64():
+            expected = our_run(wide, backward, "xla", **options)()
+        check(name, runs[name](), expected)
+    return runs
+
+
+def peer_runs(arrays: Sequence[np.ndarray], backward: bool) -> dict[str, Run]:
+    runs = {
+        "jax_gqa": our_run(arrays, backward),
+        "PyTorch": torch_run(arrays, backward, SDPBackend.FLASH_ATTENTION),
+    }
+    wide = [array.astype(np.float64) for array in arrays]
+    expected = torch_run(wide, backward, SDPBackend.MATH)()
+    for name, run in runs.items():
+        check(name, run(), expected)
+    return runs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21, help="timed calls of each contender")
+    parser.add_argument("--features", action="store_true", help="time options, not PyTorch")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     if options.rounds < 1:
@@ -99,7 +153,6 @@ def main() -> None:
         random.standard_normal((BATCH, LENGTH, heads, HEAD_DIM), np.float32)
         for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)  # q, k, v and the output's cotangent
     ]
-    expected = torch_run([array.astype(np.float64) for array in arrays], True, SDPBackend.MATH)()
 
     setup = (
         f"float32, causal, B={BATCH} T={LENGTH} N={HEADS} K={KV_HEADS} D={HEAD_DIM}; "
@@ -107,20 +160,15 @@ def main() -> None:
         f"torch {torch.__version__} with {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads"
     )
-    print(f"{setup}\n\n{'':32}{'median ms':>10}{'best ms':>10}{'CPU ms':>10}")
+    print(setup)
     report: dict[str, Any] = {"setup": setup}
     for title, backward in (("forward", False), ("forward + backward", True)):
-        runs = {
-            "jax_gqa": our_run(arrays, backward),
-            "PyTorch": torch_run(arrays, backward, SDPBackend.FLASH_ATTENTION),
-        }
-        for name, run in runs.items():
-            check(name, run(), expected)
+        runs = (feature_runs if options.features else peer_runs)(arrays, backward)
         timings = time_interleaved(runs, options.rounds)
         rows = {name: dataclasses.astuple(timing) for name, timing in timings.items()}
-        rows["speed-up"] = tuple(np.divide(rows["PyTorch"], rows["jax_gqa"]))
-        for name, figures in rows.items():
-            print(f"{title:22}{name:10}" + "".join(f"{figure:10.2f}" for figure in figures))
+        if not options.features:
+            rows["speed-up"] = tuple(np.divide(rows["PyTorch"], rows["jax_gqa"]))
+        print_rows(title, rows)
         report[title] = {name: dataclasses.asdict(timing) for name, timing in timings.items()}
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
