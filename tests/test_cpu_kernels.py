@@ -1,4 +1,4 @@
-"""What only the CPU kernels have: instruction sets, threads and their own 16-bit conversions."""
+"""What only the CPU kernels have: instruction sets, threads, tiles and their own arithmetic."""
 
 import hashlib
 import multiprocessing
@@ -65,10 +65,56 @@ def ragged_problems() -> Iterator[problems.Problem]:
         )
 
 
+def problems_with_features() -> Iterator[problems.Problem]:
+    """Every type of bias, and every way to read a bias or a mask and to sum a bias's gradient."""
+    bfloat16, float16, float32, float64 = backends.ALL_CPU
+    segments = {
+        "query_segment_ids": problems.random_segment_ids(2, 119, longest=60, seed=1),
+        "key_value_segment_ids": problems.random_segment_ids(2, 203, longest=60, seed=2),
+    }
+    window = {"local_window_size": (75, 6), "query_offset": [70, -3], **problems.DROPOUT}
+    for backend, bias, bias_dtype, mask, options in (
+        (bfloat16, "1NTS", backends.FLOAT32, "B11S", segments),
+        (bfloat16, "BNTS", backends.BFLOAT16, "11TS", window),
+        (float16, "B11S", backends.FLOAT16, "BNTS", {**segments, **window}),
+        (float32, "11TS", backends.FLOAT32, "1NT1", {"query_seq_lengths": [119, 37], **window}),
+        (float32, "BNT1", backends.FLOAT32, "B1TS", {**segments, "sinks": False}),
+        (float64, "B1TS", backends.FLOAT64, "1NTS", {**segments, **window}),
+        (float64, "1N1S", backends.FLOAT32, "B11S", {"key_value_seq_lengths": [171, 9]}),
+    ):
+        yield problems.make(
+            backend,
+            T=119,
+            S=203,
+            D=21,
+            Dv=11,
+            bias=bias,
+            bias_dtype=bias_dtype,
+            mask=mask,
+            return_residual=True,
+            **(problems.SCORE_TERMS | options),
+        )
+
+
+def check_tanh(dtype: np.dtype) -> None:
+    """With one key of 1, a row's log-sum-exp is its capped query."""
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 21, 20000), [np.inf]])
+    query = np.concatenate([sizes, -sizes]).astype(dtype)
+    one = np.ones((1, 1, 1), dtype)
+    _, capped = backends.CPU.attention(
+        query[:, None, None], one, one, softcap=1.0, return_residual=True
+    )
+    expected = np.tanh(query.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_array_max_ulp(np.asarray(capped)[:, 0], expected, maxulp=3)
+
+
 def check_accuracy() -> str:
-    for problem in ragged_problems():
+    for problem in (*ragged_problems(), *problems_with_features()):
         with jax.enable_x64(problem.backend.dtype == np.float64):
             accuracy.check(problem)
+    for dtype in (backends.FLOAT32, backends.FLOAT64):
+        with jax.enable_x64(dtype == np.float64):
+            check_tanh(dtype)
     return instruction_set()
 
 
@@ -100,8 +146,18 @@ def test_unknown_instruction_set_is_an_error(in_new_process: InNewProcess) -> No
 
 
 def digests_of_repeated_runs() -> set[str]:
-    """One KV head, so that all threads add into the same dk and dv."""
-    problem = problems.make(backends.CPU, B=1, T=700, K=1, is_causal=True, **problems.DROPOUT)
+    """One KV head, so that all threads add into the same dk and dv, and one bias for all heads."""
+    problem = problems.make(
+        backends.CPU,
+        B=1,
+        T=700,
+        K=1,
+        is_causal=True,
+        bias="11TS",
+        query_segment_ids=problems.random_segment_ids(1, 700, longest=300),
+        **problems.SCORE_TERMS,
+        **problems.DROPOUT,
+    )
     runs = (b"".join(array.tobytes() for array in problem.run().values()) for _ in range(4))
     return {hashlib.sha256(run).hexdigest() for run in runs}
 
@@ -145,6 +201,34 @@ def test_every_16_bit_value_is_read_and_rounded_exactly(dtype: np.dtype, quarter
     at_the_limits = ((size > 0) & (size < 2.0**-124)) | (np.isfinite(size) & (size >= 2.0**126))
     checked = ~at_the_limits.any(axis=1, keepdims=True)
     np.testing.assert_array_equal(output.astype(np.float64)[checked], expected[checked])
+
+
+def test_a_float64_gradient_is_rounded_to_a_16_bit_bias_once() -> None:
+    narrow = problems.make(backends.CPU_FLOAT64, bias="BNTS", bias_dtype=backends.FLOAT16)
+    wide = narrow.replace(inputs={name: x.astype(np.float64) for name, x in narrow.inputs.items()})
+    with jax.enable_x64():
+        rounded, exact = narrow.run()["bias_grad"], wide.run()["bias_grad"]
+    assert (exact.astype(np.float32).astype(np.float16) != exact.astype(np.float16)).any()
+    np.testing.assert_array_equal(rounded, exact.astype(np.float16))
+
+
+def test_a_large_bias_gradient_is_cut_into_the_widest_patches() -> None:
+    accuracy.check(problems.make(backends.CPU, T=200, S=530, D=8, bias="BNTS"))
+
+
+@pytest.mark.parametrize("hidden_by", ["query_segment_ids", "mask"])
+def test_hidden_tiles_are_skipped(hidden_by: str) -> None:
+    """A tile that ran would multiply the NaN by its weights of 0. The ids' ranges overlap."""
+    ids = np.concatenate([np.resize(np.int32([0, 2]), 64), np.resize(np.int32([1, 3]), 64)])
+    options = {"query_segment_ids": ids[None], "mask": ids[:, None] == ids}
+    problem = problems.make(backends.CPU, B=1, T=128, bias="TS")
+    problem = problem.replace(options={hidden_by: options[hidden_by]})
+    clean = problem.run()
+    problem.inputs["value"][:, 64:] = np.nan
+    spoilt = problem.run()
+    for name in ("output", "query_grad", "key_grad", "value_grad"):
+        np.testing.assert_array_equal(spoilt[name][:, :64], clean[name][:, :64])
+    np.testing.assert_array_equal(spoilt["bias_grad"][:64], clean["bias_grad"][:64])
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value"])
