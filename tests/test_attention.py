@@ -5,6 +5,9 @@ from support import backends
 from support.accuracy import check
 from support.problems import DROPOUT, cases, make, with_and_without_dropout
 
+# The CPU kernels decide what is visible in the same way for every type.
+one_cpu_type = backends.only(backends.PLAIN, backends.CPU, *backends.ALL_GPU)
+
 
 @pytest.mark.parametrize("length", [1, 63, 65, 127, 128, 129, 1000])
 @cases(full={}, causal_dropout=dict(is_causal=True, **DROPOUT))
@@ -12,6 +15,7 @@ def test_lengths(backend, length, case):
     check(make(backend, B=1, T=length, N=2, K=1, **case))
 
 
+@one_cpu_type
 @cases(
     one_query=dict(T=1, S=1000),
     one_key=dict(T=129, S=1),
@@ -23,6 +27,7 @@ def test_unequal_lengths(backend, case, dropout):
     check(make(backend, **case, **dropout))
 
 
+@one_cpu_type
 @cases(
     one_query_head_each=dict(N=3, K=3),
     three_query_heads_each=dict(N=6, K=2),
@@ -45,6 +50,7 @@ def test_scale(backend, case, dropout):
     check(make(backend, is_causal=True, return_residual=True, **case, **dropout))
 
 
+@one_cpu_type
 @cases(
     top_left_more_keys=dict(T=130, S=300),
     top_left_more_queries=dict(T=300, S=130),
@@ -57,6 +63,7 @@ def test_causal_with_query_offset(backend, case, dropout):
     check(make(backend, is_causal=True, **case, **dropout))
 
 
+@one_cpu_type
 @cases(
     both_sides=dict(local_window_size=37),
     left_only=dict(local_window_size=(128, None)),
@@ -73,6 +80,7 @@ def test_windows(backend, case, dropout):
 RAGGED = [0, 1, 63, 65, 127, 128, 129, 260]
 
 
+@backends.only(backends.PLAIN, backends.CPU, backends.CPU_BFLOAT16, *backends.ALL_GPU)
 @cases(
     queries_only=dict(query_seq_lengths=RAGGED),
     keys_only=dict(key_value_seq_lengths=RAGGED),
@@ -107,6 +115,7 @@ def test_all_options_together(backend, dropout):
     check(problem)
 
 
+@one_cpu_type
 @cases(
     lowest=dict(dropout_rate=0.001),
     highest=dict(dropout_rate=0.999),

@@ -1,10 +1,11 @@
 """A bias with its gradient, and a mask, in every shape that broadcasts."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import backends
-from support.accuracy import check
+from support.accuracy import assert_accurate, check
 from support.problems import DROPOUT, cases, make
 
 one_of_each = backends.only(*backends.ONE_OF_EACH)
@@ -57,7 +58,7 @@ def test_bias_gradient_of_skipped_tiles_is_written(backend, case):
         pytest.param(backend, dtype, id=f"{backend}-{dtype}", marks=marks)
         for backend, marks, dtypes in [
             (backends.Backend("plain", backends.BFLOAT16, optimised=False), (), ["float32"]),
-            (backends.ALL_CPU[0], (), ["float32", "float16"]),
+            (backends.CPU_BFLOAT16, (), ["float32", "float16"]),
             (backends.CPU, (), ["bfloat16"]),
             (backends.CPU_FLOAT64, (), ["float32", "float64"]),
             (backends.GPU, pytest.mark.gpu, ["float32", "float16"]),
@@ -70,6 +71,20 @@ def test_bias_gradient_of_skipped_tiles_is_written(backend, case):
 def test_bias_types(backend, bias_dtype):
     for length in (32, 200) if backend.kind == "gpu" else (32,):
         check(make(backend, T=length, bias="1NTS", bias_dtype=jnp.dtype(bias_dtype)))
+
+
+@one_of_each
+def test_gradient_mapped_over_the_bias_alone(backend):
+    problem = make(backend, T=40, bias="1NTS")
+    biases = np.stack([problem.inputs["bias"], -problem.inputs["bias"]])
+
+    def step(bias):
+        return problem.results_and_grads({**problem.inputs, "bias": bias}, problem.cotangents)
+
+    mapped = jax.device_get(backend.jit(jax.vmap(step))(biases))
+    for index, bias in enumerate(biases):
+        alone = problem.replace(inputs={**problem.inputs, "bias": bias})
+        assert_accurate(alone, {name: array[index] for name, array in mapped.items()})
 
 
 @one_of_each

@@ -25,7 +25,7 @@ def test_on_a_gpu(backend, size, value_size, dropout):
     check(make(backend, B=len(lengths), T=140, N=3, K=3, is_causal=True, **options))
 
 
-@backends.only(backends.PLAIN, backends.CPU, backends.ALL_CPU[0])
+@backends.only(backends.PLAIN, backends.CPU, backends.CPU_BFLOAT16)
 @each_of([(1, 1), (20, 20), (40, 72), (104, 8), (192, 128), (256, 256)])
 def test_on_a_cpu(backend, size, value_size):
     check(make(backend, D=size, Dv=value_size, is_causal=True, **DROPOUT))

@@ -50,11 +50,12 @@ BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = map(
 
 PLAIN = Backend("plain", FLOAT32, optimised=False)
 CPU = Backend("cpu", FLOAT32, optimised=False)
+CPU_BFLOAT16 = Backend("cpu", BFLOAT16, optimised=False)
 CPU_FLOAT64 = Backend("cpu", FLOAT64, 24, optimised=False)
 GPU = Backend("gpu", BFLOAT16, 128)
 
 ALL_CPU = (
-    Backend("cpu", BFLOAT16, optimised=False),
+    CPU_BFLOAT16,
     Backend("cpu", FLOAT16, 128, optimised=False),
     CPU,
     CPU_FLOAT64,
@@ -66,7 +67,7 @@ EVERY = (PLAIN, *ALL_CPU, *ALL_GPU)
 ONE_OF_EACH = (PLAIN, CPU, GPU)
 # Each new set of options compiles GPU kernels, so most sets get one or two of the GPU back ends.
 GPU_FLOAT16 = Backend("gpu", FLOAT16, 64)
-BOTH_WIDTHS = (PLAIN, CPU, ALL_CPU[0], GPU, GPU_FLOAT16)
+BOTH_WIDTHS = (PLAIN, CPU, CPU_BFLOAT16, GPU, GPU_FLOAT16)
 
 
 def params(chosen):
