@@ -1,6 +1,7 @@
 """Markers, devices and the fixtures that run a test on every back end."""
 
 import os
+import sys
 
 # Before JAX and NumPy load: several test processes share one GPU and the cores.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -17,6 +18,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 MARKERS = {
     "gpu": "needs an NVIDIA GPU; without one it is skipped, or fails if JAX_GQA_REQUIRE_GPU=1",
+    "nvrtc": "needs NVIDIA's compiler and headers, which exist only for Linux, but no GPU",
     "memcheck": "small GPU cases that cover every kernel variant, for compute-sanitizer",
     "large": "needs tens of GiB of GPU memory; runs only when -m names it",
 }
@@ -36,6 +38,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def default_device(request):
     """Tests marked `gpu` run on the GPU, and all others on the CPU."""
+    if request.node.get_closest_marker("nvrtc") and sys.platform != "linux":
+        pytest.skip("NVIDIA's compiler needs Linux")
     try:
         device = jax.devices("cuda" if request.node.get_closest_marker("gpu") else "cpu")[0]
     except RuntimeError as error:

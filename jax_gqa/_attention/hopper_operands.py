@@ -41,8 +41,8 @@ def _mask_bits(mask: jax.Array, traits: Traits) -> jax.Array:
     groups = traits.column_block // 8
     blocks = _in_tiles(mask.mT if traits.keys_are_rows else mask, traits.column_block)
     hidden = ~blocks.reshape(*blocks.shape[:-1], groups, 4, 2)
-    bits = (np.uint32(1) << np.arange(2 * groups, dtype=np.uint32)).reshape(groups, 1, 2)
-    bits = lax.expand_dims(bits, range(hidden.ndim - 3))
+    powers = np.uint32(1) << np.arange(2 * groups, dtype=np.uint32)
+    bits = lax.expand_dims(powers.reshape(groups, 1, 2), range(hidden.ndim - 3))
     words = ~jnp.where(hidden, bits, np.uint32(0)).sum(axis=(-3, -1), dtype=np.uint32)
     return words.reshape(*words.shape[:-2], 4 * words.shape[-2])
 

@@ -44,26 +44,23 @@ def _forward_candidates(variant: Variant) -> Iterator[ForwardTraits]:
         consumer, producer, mask = (216, 40, 40) if featured else (216, 24, 56)
     elif variant.head_dim == 64 and not featured:
         query_tile, consumer, producer = 192, 160, 32
-    # The masks of dropout, and the tiles of a bias, come in multiples of 64 keys.
-    key_tiles = (128, 64) if variant.dropout or variant.copyable_bias else (128, 96, 80, 64)
-    for key_tile in key_tiles:
+    for key_tile in (128, 64):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
         if fragments + 28 > consumer:
             continue
         for query_stages, key_stages in ((3, 4), (3, 3), (2, 3), (3, 2), (2, 2), (1, 2)):
-            for bias_stages in (4, 2) if variant.copyable_bias else (0,):
-                yield ForwardTraits(
-                    variant=variant,
-                    query_tile=query_tile,
-                    key_tile=key_tile,
-                    query_stages=query_stages,
-                    key_stages=key_stages,
-                    bias_stages=bias_stages,
-                    consumer_registers=consumer,
-                    producer_registers=producer,
-                    mask_registers=mask,
-                    section_megabytes=16,
-                )
+            yield ForwardTraits(
+                variant=variant,
+                query_tile=query_tile,
+                key_tile=key_tile,
+                query_stages=query_stages,
+                key_stages=key_stages,
+                bias_stages=2 if variant.copyable_bias else 0,
+                consumer_registers=consumer,
+                producer_registers=producer,
+                mask_registers=mask,
+                section_megabytes=16,
+            )
 
 
 def forward(variant: Variant) -> ForwardTraits:
@@ -84,7 +81,7 @@ def backward(variant: Variant) -> BackwardTraits:
             bias_stages=2 if variant.copyable_bias and not wide else 0,
             consumer_registers=consumer,
             producer_registers=producer,
-            section_megabytes=16,
+            section_megabytes=32,
         )
         for query_stages, output_grad_stages in ((3, 3), (3, 2), (2, 2), (2, 1))
     )

@@ -28,9 +28,9 @@ void Forward::launch(const Program& program, const CallFrame& frame) {
   params.bias_map = builder.bias_map();
   params.output = call.output;
   params.sinks = static_cast<const float*>(call.sinks);
-  params.schedule =
-      builder.schedule(shape.group, builder.query_tiles(),
-                       kElementBytes * shape.keys * (shape.head_dim + shape.value_dim));
+  params.schedule = builder.schedule(
+      shape.group, builder.query_tiles(),
+      kElementBytes * shape.keys * (shape.head_dim + shape.value_dim), program.multiprocessors());
 
   const u32 items = params.schedule.heads * params.schedule.tiles;
   const u32 blocks = resident_blocks(program, items);
@@ -61,7 +61,8 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   // For each channel of a query: the query, its output's gradient, and the float32 sum of dQ.
   params.schedule =
       builder.schedule(1, builder.key_tiles(),
-                       (2 * kElementBytes + 4) * shape.queries * shape.group * shape.head_dim);
+                       (2 * kElementBytes + 4) * shape.queries * shape.group * shape.head_dim,
+                       program.multiprocessors());
 
   const i64 tiles = tile_count(shape.batch * shape.heads(), builder.query_tiles());
   const i64 chunks = divide_up(frame.attribute<int32_t>("tile_head_dim"), kChunkChannels);

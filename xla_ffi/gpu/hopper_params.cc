@@ -7,19 +7,24 @@
 namespace jax_gqa::hopper {
 namespace {
 
+constexpr i64 kTilesOfLongHead = 16;
+
 // `array` is [batch, heads, rows, channels]. The kernel copies `tile_rows` rows at a time.
 TensorMap tensor_map(const Strided& array, i64 batch, i64 heads, i64 rows, i64 channels,
                      int tile_rows) {
+  require(array.batch_stride == rows * array.row_stride, "the Hopper kernels take whole tokens");
+  require(batch * rows < i64(1) << 31, "batch x length must be below 2^31");
   const uint64_t row_bytes = array.row_stride * kElementBytes;
-  const uint64_t sizes[] = {u64(channels), u64(rows), u64(rows + 1), u64(heads), u64(batch)};
-  const uint64_t strides[] = {row_bytes, row_bytes, u64(array.head_stride * kElementBytes),
-                              u64(array.batch_stride * kElementBytes)};
+  const uint64_t rewind_bytes = (u64(1) << 34) - row_bytes;  // times kMapRows is 2^64 less the rows
+  const uint64_t sizes[] = {u64(channels), kMapRows, u64(batch * rows + 1), kMapRows + 1,
+                            u64(heads)};
+  const uint64_t strides[] = {row_bytes, row_bytes, rewind_bytes,
+                              u64(array.head_stride * kElementBytes)};
   const uint32_t box[] = {kChunkChannels, u32(tile_rows), 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
-  const uintptr_t start = reinterpret_cast<uintptr_t>(array.data) - rows * row_bytes;
   TensorMap map;
   cuda::driver().cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap_st*>(&map), cuda::kMapUint16,
-                                        5, reinterpret_cast<void*>(start), sizes, strides, box,
-                                        steps, cuda::kMapNotInterleaved, cuda::kMapSwizzle128,
+                                        5, array.data, sizes, strides, box, steps,
+                                        cuda::kMapNotInterleaved, cuda::kMapSwizzle128,
                                         cuda::kMapPromote128, cuda::kMapFillZeros);
   return map;
 }
@@ -62,12 +67,15 @@ TensorMap ParamsBuilder::bias_map() const {
                     bias.columns, keys_are_rows_ ? query_tile : 64);
 }
 
-Schedule ParamsBuilder::schedule(int members, i64 tiles, i64 bytes_per_kv_head) const {
+Schedule ParamsBuilder::schedule(int members, i64 tiles, i64 bytes_per_kv_head,
+                                 int multiprocessors) const {
   const i64 kv_heads = shape_.batch * shape_.kv_heads;
   tile_count(kv_heads * members, tiles);
-  const i64 section_bytes = i64(frame_.attribute<int32_t>("section_megabytes")) << 20;
-  // Equal sections, so that the last is large enough to balance its own load.
-  const i64 sections = divide_up(kv_heads, std::max<i64>(section_bytes / bytes_per_kv_head, 1));
+  i64 most = (i64(frame_.attribute<int32_t>("section_megabytes")) << 20) / bytes_per_kv_head;
+  // Long items hardly notice L2, but need enough short ones after them to even out the load.
+  if (tiles >= kTilesOfLongHead) most = std::max(most, 2 * multiprocessors / (members * tiles));
+  // Equal sections, so that the last is no smaller than the others.
+  const i64 sections = divide_up(kv_heads, std::max<i64>(most, 1));
   return {u32(kv_heads * members), u32(tiles), u32(divide_up(kv_heads, sections) * members),
           workspace<u32>("claimed", 1)};
 }

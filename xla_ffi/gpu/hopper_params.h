@@ -35,7 +35,7 @@ class ParamsBuilder {
 
   // An item is one of `tiles` tiles of one of a KV head's `members`. All the items of a KV head
   // read the same `bytes_per_kv_head`.
-  Schedule schedule(int members, i64 tiles, i64 bytes_per_kv_head) const;
+  Schedule schedule(int members, i64 tiles, i64 bytes_per_kv_head, int multiprocessors) const;
 
   template <class Word>
   Word* workspace(const char* name, i64 words) const {

@@ -59,7 +59,6 @@ class WideConsumer {
     rule.add_terms(scores);
     rule.hide(scores, within_bounds.contains(walk.block()), walk.segments_alike());
     shared_.row_terms[stage].weigh(scores, rule.unit());
-    shared_.query_pipe.release(step_);
     hand_over(scores, capped);
 
     flags.for_each([&](bool kept, int group, int half, int odd) {
@@ -68,6 +67,8 @@ class WideConsumer {
     PackedFragment<kQueryTile> kept_weights = scores.packed();
     const auto& output_grads = shared_.output_grads[shared_.output_grad_pipe.wait(step_)];
     start_adding_product(grad_, kept_weights, output_grads.over_rows());
+    complete_shared_loads();
+    shared_.query_pipe.release(step_);
     finish_products<0>(grad_, kept_weights);
     shared_.output_grad_pipe.release(step_);
   }

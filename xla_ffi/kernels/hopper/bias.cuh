@@ -90,6 +90,7 @@ class BiasTiles {
         add(scores.at(2 * slice + i / 2, i % 2, 1), pair.y);
       }
     }
+    complete_shared_loads();
     pipe_.release(turn);
   }
 

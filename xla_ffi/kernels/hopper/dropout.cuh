@@ -59,7 +59,6 @@ class ForwardMask {
 
   JAX_GQA_INLINE void draw(const MaskSource& source, int warp, int first_query, int first_key) {
     constexpr int kAcross = kKeyTile / kDropoutTile;
-    static_assert(!kDropout || kKeyTile == 64 || kKeyTile == 128);
     const int key_tile = warp % kAcross, key = key_tile * kDropoutTile + lane();
     JAX_GQA_UNROLL
     for (int turn = 0; turn < kQueryTile / kDropoutTile * kAcross / kDrawingWarps; ++turn) {

@@ -7,13 +7,19 @@
 
 namespace jax_gqa {
 
-// Describes a Strided array to the copy engine (TMA) as [batch, head, shift, row, channel], where
-// `shift` and `row` have the same stride and the array starts `rows` rows early. Asking for row
-// `rows - length + i` at shift `length` reaches row i, and is out of bounds from i = length on.
-// So the engine itself replaces each sequence's padding with zeros.
+// Describes an array [batch, row, head, channel] to the copy engine (TMA), in such a way that the
+// engine itself replaces each sequence's padding with zeros.
+//
+// The engine's axes are [head, rewind, end, row, channel]. `row` has kMapRows entries, and row i of
+// a sequence is asked for as kMapRows - length + i, which is out of bounds from i = length on.
+// `end` moves forward to where the sequence's valid rows end. `rewind` takes kMapRows rows off
+// again, with a stride whose multiple wraps around in 64 bits. Starting the array early instead
+// would fault: the engine touches the start address when it fills in zeros.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
+
+constexpr int kMapRows = 1 << 30;
 
 // Channels in one 128-byte line of a shared-memory tile.
 constexpr int kChunkChannels = 64;

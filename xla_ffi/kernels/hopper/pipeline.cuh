@@ -22,6 +22,10 @@ JAX_GQA_INLINE void publish_shared_stores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Keeps the copy engine from overwriting what this thread is still reading. A barrier alone does
+// not.
+JAX_GQA_INLINE void complete_shared_loads() { publish_shared_stores(); }
+
 // Follows the initialisation of a block's barriers.
 JAX_GQA_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

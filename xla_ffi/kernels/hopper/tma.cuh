@@ -9,41 +9,38 @@ namespace jax_gqa {
 // The corner of a tile in one head of an array.
 struct RowAddress {
   const TensorMap& map;
-  int batch, head, shift, shifted_row, channel;
+  int channel, row, end, head;  // see TensorMap
 
-  // The array has `rows` rows, of which this sequence fills `length`. See TensorMap.
+  // Each sequence has `rows` rows, of which this one fills `length`.
   JAX_GQA_INLINE RowAddress(const TensorMap& map, int batch, int head, int row, int length,
                             int rows, int channel = 0)
       : map(map),
-        batch(batch),
-        head(head),
-        shift(length),
-        shifted_row(rows - length + row),
-        channel(channel) {}
+        channel(channel),
+        row(kMapRows - length + row),
+        end(batch * rows + length),
+        head(head) {}
 };
 
 JAX_GQA_INLINE void load_box(u32 destination, const RowAddress& from, int channel, Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2,%3,%4,%5,%6}], [%7];" ::"r"(destination),
-      "l"(&from.map), "r"(from.channel + channel), "r"(from.shifted_row), "r"(from.shift),
-      "r"(from.head), "r"(from.batch), "r"(done.address())
+      "l"(&from.map), "r"(from.channel + channel), "r"(from.row), "r"(from.end), "r"(kMapRows),
+      "r"(from.head), "r"(done.address())
       : "memory");
 }
 
 JAX_GQA_INLINE void prefetch_box(const RowAddress& from, int channel) {
   asm volatile(
       "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&from.map),
-      "r"(from.channel + channel), "r"(from.shifted_row), "r"(from.shift), "r"(from.head),
-      "r"(from.batch));
+      "r"(from.channel + channel), "r"(from.row), "r"(from.end), "r"(kMapRows), "r"(from.head));
 }
 
 JAX_GQA_INLINE void store_box(const RowAddress& to, int channel, u32 source) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4,%5}], [%6];" ::"l"(
           &to.map),
-      "r"(to.channel + channel), "r"(to.shifted_row), "r"(to.shift), "r"(to.head), "r"(to.batch),
-      "r"(source)
+      "r"(to.channel + channel), "r"(to.row), "r"(to.end), "r"(kMapRows), "r"(to.head), "r"(source)
       : "memory");
 }
 

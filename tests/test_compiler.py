@@ -1,0 +1,180 @@
+"""The run-time compiler, its disk cache, and what happens when either cannot serve."""
+
+import errno
+import logging
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_gqa
+from jax_gqa._runtime import compiler, disk_cache, native, nvrtc
+
+pytestmark = pytest.mark.nvrtc
+
+SOURCE = 'extern "C" __global__ void fill(int* x) { *x = jax_gqa::kValue; }'
+BUILD_AND_REPORT = """
+import hashlib, logging, pathlib, sys
+from jax_gqa._runtime import compiler, native
+logging.basicConfig()
+logging.getLogger("jax_gqa").setLevel("INFO")
+native.kernel_source_folder = lambda: pathlib.Path(sys.argv[1])
+print(hashlib.sha256(compiler.build("fill.cu", {"value": 1}, "sm_90a").image).hexdigest())
+"""
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A folder with one small kernel, and an empty cache."""
+    folder = tmp_path / "kernel sources"
+    folder.mkdir()
+    (folder / "fill.cu").write_text(SOURCE)
+    monkeypatch.setattr(native, "kernel_source_folder", lambda: folder)
+    monkeypatch.setenv("JAX_GQA_CACHE_DIR", str(tmp_path / "cache"))
+    return folder
+
+
+@pytest.fixture
+def build(sources, caplog):
+    """Builds as a new process would. Returns (the binary, whether it had to be compiled)."""
+
+    def build(value=1, target="sm_90a"):
+        compiler._build.cache_clear()
+        compiler._sources_digest.cache_clear()
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "jax_gqa"):
+            binary = compiler.build("fill.cu", {"value": value}, target)
+        return binary, "compiled fill.cu" in caplog.text
+
+    return build
+
+
+def cached_files():
+    return sorted(path for path in disk_cache.folder().rglob("*") if path.is_file())
+
+
+def start_process(sources):
+    command = [sys.executable, "-c", BUILD_AND_REPORT, str(sources)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_second_process_compiles_nothing(sources):
+    (first, first_log), (second, second_log) = (
+        start_process(sources).communicate() for _ in range(2)
+    )
+    assert "compiled fill.cu" in first_log
+    assert "compiled" not in second_log
+    assert first == second != ""
+
+
+def test_every_ingredient_is_in_the_key(build, sources, monkeypatch):
+    first, compiled = build()
+    assert compiled
+    assert first.image.startswith(b"\x7fELF")
+    assert build() == (first, False)
+    assert build(value=2)[0].image != first.image
+    assert build(target="sm_80")[0].image != first.image
+    (sources / "unrelated.cuh").write_text("// any source may be included")
+    assert build()[1]
+    monkeypatch.setattr(nvrtc, "version", lambda: "99.0")
+    assert build()[1]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-100], lambda data: data[:-1] + bytes([data[-1] ^ 1])],
+    ids=["empty", "truncated", "one_bit"],
+)
+def test_damaged_file_is_rebuilt(build, damage):
+    first, _ = build()
+    (path,) = cached_files()
+    path.write_bytes(damage(path.read_bytes()))
+    rebuilt, compiled = build()
+    assert compiled
+    assert rebuilt.image == first.image
+    assert not build()[1]
+
+
+def test_another_variants_file_is_not_taken(build):
+    one, two = build(1)[0], build(2)[0]
+    by_key = {path.stem: path for path in cached_files()}
+    by_key[two.key].write_bytes(by_key[one.key].read_bytes())
+    assert build(2)[0].image == two.image
+
+
+def test_unwritable_folder_only_warns(build, caplog):
+    disk_cache.folder().write_text("a file, which even root cannot use as a folder")
+    assert build()[0].image.startswith(b"\x7fELF")
+    assert "JAX_GQA_CACHE_DIR" in caplog.text
+
+
+def test_full_disk_leaves_nothing_behind(build, caplog, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", fail)
+    assert build()[0].image.startswith(b"\x7fELF")
+    assert "No space left" in caplog.text
+    assert cached_files() == []
+
+
+def test_threads_race_on_an_empty_cache(build):
+    with ThreadPoolExecutor(8) as pool:
+        raced = list(
+            pool.map(lambda _: compiler.build("fill.cu", {"value": 1}, "sm_90a"), range(8))
+        )
+    stored, compiled = build()
+    assert not compiled
+    assert {binary.image for binary in raced} == {stored.image}
+
+
+def test_processes_race_on_an_empty_cache_and_one_dies_writing(sources):
+    dying = "import os; os.replace = lambda *_: os._exit(9)\n" + BUILD_AND_REPORT
+    assert subprocess.run([sys.executable, "-Bc", dying, str(sources)]).returncode == 9
+    assert [path.suffix for path in cached_files()] == [".part"]
+    processes = [start_process(sources) for _ in range(7)]
+    digests = {process.communicate()[0] for process in processes}
+    assert [process.returncode for process in processes] == [0] * 7
+    assert len(digests) == 1
+
+
+def test_compile_error_carries_the_compilers_words(build, sources):
+    (sources / "fill.cu").write_text(SOURCE.replace("kValue", "kMissing"))
+    with pytest.raises(jax_gqa.KernelError, match=r"(?s)could not compile fill.cu.*kMissing"):
+        build()
+    assert cached_files() == []
+
+
+def lower_for_cuda(dtype=jnp.bfloat16):
+    query = jax.ShapeDtypeStruct((1, 32, 2, 64), dtype)
+    attend = jax.jit(lambda q: jax_gqa.attention(q, q, q, implementation="native"))
+    return attend.trace(query).lower(lowering_platforms=("cuda",))
+
+
+def test_missing_nvrtc_names_the_cure(monkeypatch):
+    monkeypatch.setenv("JAX_GQA_TARGET", "sm_90a")
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    with pytest.raises(jax_gqa.KernelError, match=r"NVRTC.*did not load.*jax-gqa\[cuda13\]"):
+        lower_for_cuda()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "dtype", "error", "message"),
+    [
+        ("JAX_GQA_TARGET", "sm_80", jnp.bfloat16, jax_gqa.KernelError, "need Hopper.*sm_80"),
+        ("JAX_GQA_TARGET", "sm_90a", jnp.float32, jax_gqa.KernelError, "not float32"),
+        ("JAX_GQA_KERNELS", "portable", jnp.bfloat16, jax_gqa.KernelError, "KERNELS=portable"),
+        ("JAX_GQA_TARGET", "hopper", jnp.bfloat16, ValueError, "JAX_GQA_TARGET.*'hopper'"),
+        ("JAX_GQA_KERNELS", "fast", jnp.bfloat16, ValueError, "JAX_GQA_KERNELS.*'fast'"),
+    ],
+)
+def test_unserved_calls_say_why(monkeypatch, variable, value, dtype, error, message):
+    monkeypatch.setenv("JAX_GQA_TARGET", "sm_90a")
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(error, match=message):
+        lower_for_cuda(dtype)

@@ -1,0 +1,65 @@
+"""The Hopper kernels compile, with no GPU, into code that keeps to its registers."""
+
+import dataclasses
+
+import pytest
+
+from jax_gqa._attention import hopper, layouts
+from jax_gqa._attention.traits import BiasType, Variant
+
+pytestmark = pytest.mark.nvrtc
+
+TILED_BIAS = {"bias": BiasType.BFLOAT16, "copyable_bias": True}
+TUNED = {
+    "d64": Variant(True, 64, 64),
+    "d64-dropout": Variant(True, 64, 64, dropout=True),
+    "d64-bias": Variant(True, 64, 64, **TILED_BIAS),
+    "d96": Variant(True, 96, 96),
+    "d128": Variant(True, 128, 128),
+    "d128-float16-dropout": Variant(False, 128, 128, dropout=True),
+    "d128-softcap": Variant(True, 128, 128, softcap=True),
+    "d128-segments": Variant(True, 128, 128, segments=True),
+    "d128-reproducible": Variant(True, 128, 128, reproducible=True),
+    "d192-128": Variant(True, 192, 128),
+    "d256": Variant(True, 256, 256),
+}
+EVERY_FEATURE = dict.fromkeys(
+    ("dropout", "traced_scale", "softcap", "alibi", "mask", "segments", "reproducible"), True
+)
+
+
+def assert_clean(layout):
+    binary = hopper.build(layout)
+    assert "bytes spill stores" in binary.log
+    assert (binary.spilled_bytes, binary.slowdowns) == (0, [])
+    assert "warning" not in binary.log
+
+
+@pytest.mark.parametrize("choose", [layouts.forward, layouts.backward])
+@pytest.mark.parametrize("name", TUNED)
+def test_tuned_variants_neither_spill_nor_serialise(name, choose):
+    assert_clean(choose(TUNED[name]))
+
+
+def test_bias_gradient_neither_spills_nor_serialises():
+    assert_clean(layouts.score_grad(TUNED["d64-bias"]))
+
+
+@pytest.mark.parametrize("choose", [layouts.forward, layouts.backward, layouts.score_grad])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant(False, 128, 128, **TILED_BIAS, **EVERY_FEATURE),
+        Variant(True, 256, 256, bias=BiasType.FLOAT32, **EVERY_FEATURE),
+    ],
+    ids=["narrow", "wide"],
+)
+def test_all_features_together_keep_products_asynchronous(variant, choose):
+    assert hopper.build(choose(variant)).slowdowns == []
+
+
+def test_too_few_registers_are_noticed():
+    starved = dataclasses.replace(layouts.backward(TUNED["d128"]), consumer_registers=200)
+    binary = hopper.build(starved)
+    assert binary.spilled_bytes > 0
+    assert binary.slowdowns

@@ -1,0 +1,79 @@
+"""Every variant of the Hopper kernels gets a layout that the hardware allows."""
+
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_gqa
+from jax_gqa._attention import layouts, traits
+from jax_gqa._attention.traits import BiasType, Variant
+
+PASSES = (layouts.forward, layouts.backward, layouts.score_grad)
+
+
+def variants():
+    sizes = {
+        layouts.tile_channels(*pair) for pair in itertools.product(layouts.HEAD_SIZES, repeat=2)
+    }
+    biases = ({}, {"bias": BiasType.FLOAT32}, {"bias": BiasType.FLOAT16, "copyable_bias": True})
+    for size, bias, dropout, segments in itertools.product(sizes, biases, *[(False, True)] * 2):
+        yield Variant(True, *size, dropout=dropout, segments=segments, **bias)
+
+
+@pytest.mark.parametrize("choose", PASSES)
+def test_layouts_fit_in_a_multiprocessor(choose):
+    for layout in map(choose, variants()):
+        assert layout.shared_bytes <= traits.SHARED_LIMIT, layout
+        at_launch = 65536 // layout.threads // 8 * 8
+        assert sum(layout.registers) <= at_launch * len(layout.registers), layout
+        assert all(count % 8 == 0 and 24 <= count <= 256 for count in layout.registers), layout
+
+
+def test_tile_channels_hold_every_head_size():
+    for sizes in itertools.product(range(1, 257, 5), repeat=2):
+        chosen = layouts.tile_channels(*sizes)
+        assert all(tile >= size for tile, size in zip(chosen, sizes, strict=True))
+
+
+@pytest.mark.parametrize("sizes", [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)])
+def test_common_head_sizes_have_their_own_tiles(sizes):
+    assert layouts.tile_channels(*sizes) == sizes
+
+
+def test_shared_memory_is_counted_by_buffer():
+    layout = traits.ForwardTraits(
+        variant=Variant(True, 128, 128, dropout=True),
+        query_tile=128,
+        key_tile=128,
+        query_stages=2,
+        key_stages=2,
+    )
+    queries, keys_and_values, masks, control = 2 * 32, 2 * 64, 2 * 16, 1
+    assert layout.shared_bytes == 1024 * (queries + keys_and_values + masks + control)
+
+
+def binary_keys(batch, queries, keys, heads, **options):
+    query = jax.ShapeDtypeStruct((batch, queries, heads, 64), jnp.bfloat16)
+    key = jax.ShapeDtypeStruct((batch, keys, 2, 64), jnp.bfloat16)
+
+    def loss(query, key):
+        return jax_gqa.attention(query, key, key, implementation="native", **options).sum()
+
+    text = jax.jit(jax.grad(loss)).trace(query, key).lower(lowering_platforms=("cuda",)).as_text()
+    return re.findall(r'binary_key = "(\w+)"', text)
+
+
+@pytest.mark.nvrtc
+def test_shapes_and_windows_share_a_binary(monkeypatch):
+    monkeypatch.setenv("JAX_GQA_TARGET", "sm_90")
+    forward, backward = binary_keys(1, 128, 128, 2)
+    assert binary_keys(3, 77, 1000, 6, is_causal=True, scale=0.3) == [forward, backward]
+    assert binary_keys(2, 9, 9, 4, local_window_size=3, query_seq_lengths=[1, 2]) == [
+        forward,
+        backward,
+    ]
+    assert binary_keys(1, 128, 128, 2, reproducible=True)[0] == forward
+    assert {forward, backward}.isdisjoint(binary_keys(1, 128, 128, 2, softcap=5.0))
