@@ -8,11 +8,23 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_gqa._attention.api import attention
 from jax_gqa._attention.dropout import dropout_mask
+from jax_gqa._attention.flax_adapter import flax_attention
+from jax_gqa._attention.ring import ring_attention
+from jax_gqa._attention.zigzag_order import unzigzag, zigzag
 from jax_gqa._runtime import native as _native_loader
 from jax_gqa._runtime.errors import FallbackWarning, KernelError
 
 __version__ = "0.1.0"
 
-__all__ = ["FallbackWarning", "KernelError", "attention", "dropout_mask"]
+__all__ = [
+    "FallbackWarning",
+    "KernelError",
+    "attention",
+    "dropout_mask",
+    "flax_attention",
+    "ring_attention",
+    "unzigzag",
+    "zigzag",
+]
 
 _native_loader.register_if_usable()

@@ -1,0 +1,62 @@
+"""The token order that gives every shard of a causal ring the same amount of work."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jax_gqa._attention import arguments
+
+ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
+
+
+def _checked_axis(x: Any, shards: Any, axis: Any) -> int:
+    """Counted from the front, if the arguments fit together."""
+    if not isinstance(x, np.ndarray | jax.Array):
+        raise TypeError(f"x must be a JAX or NumPy array; got {arguments.describe(x)}")
+    for name, value in (("shards", shards), ("axis", axis)):
+        if not arguments.is_integer(value):
+            raise TypeError(f"{name} must be a Python int; got {arguments.describe(value)}")
+    if shards < 1:
+        raise ValueError(f"shards must be at least 1; got {shards}")
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis must be an axis of x, which has shape {x.shape}; got {axis}")
+    if x.shape[axis] % (2 * shards):
+        raise ValueError(
+            f"x must have a multiple of 2 * shards = {2 * shards} tokens along axis {axis}; "
+            f"got shape {x.shape}"
+        )
+    return axis % x.ndim
+
+
+def _chunk_order(shards: int) -> np.ndarray:
+    rising = np.arange(shards)
+    return np.stack([rising, 2 * shards - 1 - rising], axis=1).ravel()
+
+
+def _rearranged(x: ArrayT, order: np.ndarray, axis: int) -> ArrayT:
+    # A gather, because jax 0.10.2 can partition a flip along a sharded axis wrongly.
+    chunk = x.shape[axis] // len(order)
+    chunks = x.reshape(*x.shape[:axis], len(order), chunk, *x.shape[axis + 1 :])
+    return chunks.take(order, axis, mode="clip").reshape(x.shape)
+
+
+def zigzag(x: ArrayT, shards: int, axis: int = 1) -> ArrayT:
+    """Reorders a whole sequence for `ring_attention(..., layout="zigzag")`.
+
+    Cuts `axis` into 2 * shards chunks, and orders them so that an even split gives shard r the
+    chunks r and 2 * shards - 1 - r. Apply it once, before sharding, to tokens, targets, positions
+    and segment ids. A NumPy array stays one.
+
+    Example:
+        >>> zigzag(np.arange(8), 2, axis=0)
+        array([0, 1, 6, 7, 2, 3, 4, 5])
+    """
+    axis = _checked_axis(x, shards, axis)
+    return _rearranged(x, _chunk_order(shards), axis)
+
+
+def unzigzag(x: ArrayT, shards: int, axis: int = 1) -> ArrayT:
+    """The inverse of `zigzag`."""
+    axis = _checked_axis(x, shards, axis)
+    return _rearranged(x, np.argsort(_chunk_order(shards)), axis)
