@@ -17,7 +17,9 @@ from jax_gqa._cli.main import main
 from jax_gqa._runtime.errors import NoKernelError
 
 
-def restrict(monkeypatch, platform, dtypes, head_dims):
+def restrict(monkeypatch, platform, dtypes, head_dims, devices=1):
+    local_devices = jax.local_devices
+    monkeypatch.setattr(jax, "local_devices", lambda **x: local_devices(**x)[:devices])
     clients = {platform: jax.extend.backend.backends()[platform]}
     monkeypatch.setattr(jax.extend.backend, "backends", lambda: clients)
     monkeypatch.setattr(check, "_DTYPES", dtypes)
@@ -37,17 +39,52 @@ def run_with(monkeypatch, capsys):
     return run
 
 
-def test_passes_on_the_cpu():
-    finished = subprocess.run(
+def run_command(**variables):
+    return subprocess.run(
         [sys.executable, "-m", "jax_gqa", "check"],
-        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+        env={**os.environ, "JAX_PLATFORMS": "cpu", **variables},
         capture_output=True,
         text=True,
     )
+
+
+def test_passes_on_the_cpu():
+    finished = run_command(JAX_NUM_CPU_DEVICES="4")
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert f"jax_gqa {jax_gqa.__version__}, jax {jax.__version__}" in finished.stdout
     assert lowering.kernel_name("cpu", np.float32, 64) in finished.stdout
     assert "16 of 16 kernel variants match" in finished.stdout
+    assert "5 of 5 runs on several devices match" in finished.stdout
+
+
+def test_a_bad_instruction_set_is_named_without_a_traceback():
+    finished = run_command(JAX_GQA_CPU_ISA="sse")
+    assert finished.returncode == 2
+    assert "error: JAX_GQA_CPU_ISA is 'sse'; it must be avx512" in finished.stderr
+    assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.parametrize("variable", ["JAX_GQA_TARGET", "JAX_GQA_KERNELS"])
+def test_a_bad_gpu_variable_is_named(variable, monkeypatch, capsys):
+    monkeypatch.setenv(variable, "hopper")
+    assert main(["check"]) == 2
+    assert f"error: {variable} must be" in capsys.readouterr().err
+
+
+def test_fails_when_a_shard_does_not_know_its_place(monkeypatch, capsys):
+    restrict(monkeypatch, "cpu", [backends.BFLOAT16], [64], devices=3)
+    real = jax_gqa.attention
+
+    def without_names(*arrays, axis_name=None, layout=None, batch_axis_name=None, **options):
+        return real(*arrays, **options)
+
+    monkeypatch.setattr(jax_gqa, "attention", without_names)
+    monkeypatch.setattr(jax_gqa, "ring_attention", without_names)
+    status, printed = main(["check"]), capsys.readouterr().out
+    assert status == 1
+    assert "2 of 2 kernel variants match" in printed
+    assert "jit over batch and heads: ok" in printed
+    assert printed.count("MISMATCH: output") == 4
 
 
 @pytest.mark.gpu

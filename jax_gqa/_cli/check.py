@@ -1,10 +1,16 @@
-"""Print versions, devices and kernels, and compare the kernels with a float64 reference."""
+"""Print versions, devices and kernels, and compare the kernels with a float64 reference.
+
+With several devices, also compare pmap, sharded and ring runs with one device.
+"""
 
 import argparse
 import collections
+import contextlib
+import functools
 import itertools
 import platform
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +21,8 @@ import numpy as np
 
 import jax_gqa
 from jax_gqa._attention import lowering
-from jax_gqa._cli import trial
-from jax_gqa._runtime import nvrtc
+from jax_gqa._cli import several_devices, trial
+from jax_gqa._runtime import devices, native, nvrtc
 from jax_gqa._runtime.errors import KernelError, NoKernelError
 
 _DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
@@ -41,17 +47,27 @@ def _print_versions(platforms: dict[str, Any]) -> None:
             print(f"NVRTC is unusable: {error}")
 
 
-def _compare(variant: trial.Variant) -> tuple[bool, str]:
-    """(whether the kernel is right, what to tell the user)"""
+def _read_variables() -> None:
+    """Raises ValueError if one of the package's environment variables has a bad value."""
+    with contextlib.suppress(NoKernelError):  # reported with each variant that it affects
+        native.extension().cpu_instruction_set()
+    with contextlib.suppress(NoKernelError):
+        devices.cuda_target()
+    devices.hopper_kernels_allowed()
+
+
+def _report(label: str, measure: Callable[[], dict[str, float]], bound: float) -> bool:
+    """Prints a line about the errors that `measure` returns, and says whether all are in bounds."""
+    print(f"{label}: ", end="", flush=True)  # first, because a GPU variant compiles for seconds
     try:
-        errors = trial.relative_errors(variant)
+        errors = measure()
     except (KernelError, jax.errors.JaxRuntimeError) as error:
-        return False, f"FAILED: {error}"
-    bound = trial.error_bound(variant.dtype)
+        print(f"FAILED: {error}")
+        return False
     wrong = [f"{name} {error:.1e}" for name, error in errors.items() if not error <= bound]
-    if wrong:
-        return False, f"MISMATCH: {', '.join(wrong)} (bound {bound:.1e})"
-    return True, f"ok, error {max(errors.values()):.1e} (bound {bound:.1e})"
+    verdict = f"MISMATCH: {', '.join(wrong)}" if wrong else f"ok, error {max(errors.values()):.1e}"
+    print(f"{verdict} (bound {bound:.1e})", flush=True)
+    return not wrong
 
 
 def _check_attention(platform_name: str) -> Iterator[bool]:
@@ -64,27 +80,50 @@ def _check_attention(platform_name: str) -> Iterator[bool]:
             print(f"{label} plain JAX: {reason}")
             continue
         for rate in _DROPOUT_RATES:
-            # Said first, because a GPU variant may take seconds to compile.
-            print(f"{label} dropout={rate:<4} {kernel}: ", end="", flush=True)
-            right, verdict = _compare(trial.Variant(dtype, head_dim, rate))
-            print(verdict, flush=True)
-            yield right
+            measure = functools.partial(trial.relative_errors, trial.Variant(dtype, head_dim, rate))
+            yield _report(f"{label} dropout={rate:<4} {kernel}", measure, trial.error_bound(dtype))
+
+
+def _check_several_devices(platform_name: str, local: Sequence[Any]) -> Iterator[bool]:
+    """Prints a line for each way to spread a call over `local`, and yields its verdict."""
+    try:
+        lowering.kernel_name(platform_name, several_devices.DTYPE, several_devices.HEAD_DIM)
+    except NoKernelError as reason:
+        print(f"  {len(local)} devices are not compared with one: {reason}")
+        return
+    comparison = several_devices.Comparison(local)
+    for name in several_devices.ARRANGEMENTS:
+        measure = functools.partial(comparison.relative_errors, name)
+        label = f"  {len(local)} devices against one, with dropout, {name}"
+        yield _report(label, measure, several_devices.ERROR_BOUND)
 
 
 def run() -> int:
-    """Returns 0 if some kernel ran and every kernel that ran was right."""
+    """Returns 0 if some kernel ran and everything that ran was right."""
+    try:
+        _read_variables()
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
     platforms = jax.extend.backend.backends()
     _print_versions(platforms)
-    verdicts: list[bool] = []
+    variants: list[bool] = []
+    arrangements: list[bool] = []
     for name in platforms:
-        devices = jax.local_devices(backend=name)
-        kinds = collections.Counter(device.device_kind for device in devices)
+        local = jax.local_devices(backend=name)
+        kinds = collections.Counter(device.device_kind for device in local)
         print(f"\n{name}: {', '.join(f'{count} x {kind}' for kind, count in kinds.items())}")
-        with jax.default_device(devices[0]):
-            verdicts += _check_attention(name)
+        with jax.default_device(local[0]):
+            variants += _check_attention(name)
+        if len(local) > 1:
+            arrangements += _check_several_devices(name, local)
 
-    if not verdicts:
+    if not variants:
         print("\nNo native kernel runs on this machine.")
         return 1
-    print(f"\n{sum(verdicts)} of {len(verdicts)} kernel variants match the float64 reference.")
-    return 0 if all(verdicts) else 1
+    print(f"\n{sum(variants)} of {len(variants)} kernel variants match the float64 reference.")
+    if arrangements:
+        print(
+            f"{sum(arrangements)} of {len(arrangements)} runs on several devices match one device."
+        )
+    return 0 if all(variants + arrangements) else 1

@@ -1,6 +1,9 @@
 """One ragged, causal attention call, run on a kernel and in float64 NumPy."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ from jax_gqa._attention import dropout
 _BATCH, _QUERIES, _KEYS, _KV_HEADS, _GROUP = 2, 200, 333, 2, 3
 _QUERY_OFFSET = _KEYS - _QUERIES
 _KEY_LENGTHS = np.array([_KEYS, 150], np.int32)
-_SEED = 0x0123456789ABCDEF
+SEED = 0x0123456789ABCDEF
 
 _RESULTS = ("output", "dq", "dk", "dv")
 
@@ -31,6 +34,23 @@ def error_bound(dtype: np.dtype) -> float:
     return (1.5 if dtype.itemsize == 2 else 16) * float(jnp.finfo(dtype).eps)
 
 
+def output_and_grads(attend: Callable[..., jax.Array], *arrays: jax.Array) -> list[jax.Array]:
+    """`arrays` are query, key, value and the output's gradient."""
+    output, pullback = jax.vjp(attend, *arrays[:3])
+    return [output, *pullback(arrays[3])]
+
+
+def distances(results: Sequence[Any], expected: Sequence[Any]) -> dict[str, float]:
+    """The RMS error of the output and of each gradient, over that result's RMS."""
+    wide = (
+        [np.asarray(array).astype(np.float64) for array in side] for side in (results, expected)
+    )
+    return {
+        name: float(np.linalg.norm(actual - exact) / np.linalg.norm(exact))
+        for name, actual, exact in zip(_RESULTS, *wide, strict=True)
+    }
+
+
 def _on_the_kernel(variant: Variant, arrays: list[np.ndarray]) -> list[np.ndarray]:
     def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         return jax_gqa.attention(
@@ -41,17 +61,12 @@ def _on_the_kernel(variant: Variant, arrays: list[np.ndarray]) -> list[np.ndarra
             query_offset=_QUERY_OFFSET,
             key_value_seq_lengths=_KEY_LENGTHS,
             dropout_rate=variant.dropout_rate,
-            dropout_seed=_SEED,
+            dropout_seed=SEED,
             implementation="native",
         )
 
-    @jax.jit
-    def step(*arrays: jax.Array) -> list[jax.Array]:
-        output, pullback = jax.vjp(attend, *arrays[:3])
-        return [output, *pullback(arrays[3])]
-
     with jax.enable_x64(variant.dtype == np.float64):
-        return jax.device_get(step(*arrays))
+        return jax.device_get(jax.jit(functools.partial(output_and_grads, attend))(*arrays))
 
 
 def _in_float64(variant: Variant, arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -63,7 +78,7 @@ def _in_float64(variant: Variant, arrays: list[np.ndarray]) -> list[np.ndarray]:
     visible = (columns <= rows + _QUERY_OFFSET) & (columns < _KEY_LENGTHS[:, None, None, None])
     weights = visible * np.exp(scale * query @ key.swapaxes(2, 3))
     weights /= weights.sum(axis=-1, keepdims=True)
-    kept = jax_gqa.dropout_mask(weights.shape, variant.dropout_rate, dropout_seed=_SEED)
+    kept = jax_gqa.dropout_mask(weights.shape, variant.dropout_rate, dropout_seed=SEED)
     dropped = weights * np.asarray(kept) * dropout.keep_rule(variant.dropout_rate)[1]
 
     pulled = dropped * (output_grad @ value.swapaxes(2, 3))
@@ -82,7 +97,6 @@ def _in_float64(variant: Variant, arrays: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def relative_errors(variant: Variant) -> dict[str, float]:
-    """The RMS error of the output and of each gradient, over that result's RMS."""
     generator = np.random.default_rng(0)
     like_query = (_BATCH, _QUERIES, _KV_HEADS * _GROUP, variant.head_dim)
     like_key = (_BATCH, _KEYS, _KV_HEADS, variant.head_dim)
@@ -90,8 +104,4 @@ def relative_errors(variant: Variant) -> dict[str, float]:
         generator.standard_normal(shape).astype(variant.dtype)
         for shape in (like_query, like_key, like_key, like_query)
     ]
-    pairs = zip(_on_the_kernel(variant, arrays), _in_float64(variant, arrays), strict=True)
-    return {
-        name: float(np.linalg.norm(actual.astype(np.float64) - exact) / np.linalg.norm(exact))
-        for name, (actual, exact) in zip(_RESULTS, pairs, strict=True)
-    }
+    return distances(_on_the_kernel(variant, arrays), _in_float64(variant, arrays))
