@@ -1,0 +1,99 @@
+"""The parallel example's losses depend neither on the mesh nor on the number of processes."""
+
+import contextlib
+import functools
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+from examples import parallel, training
+
+SMALL = ["--layers", "1", "--batch", "2", "--context", "128", "--steps", "4"]
+# Another dropout mask moves these losses a hundred times as far.
+assert_same_losses = functools.partial(np.testing.assert_allclose, rtol=2e-6)
+
+
+def losses_of(step, state):
+    options, losses = parallel.parse(SMALL), []
+    for batch in parallel.batches(options):
+        state, loss = step(state, batch, options.steps)
+        losses.append(float(loss))
+    return losses
+
+
+@pytest.fixture(scope="module")
+def one_device_losses():
+    """From `jax_gqa.attention` on whole sequences."""
+    model = parallel.model_for(parallel.parse(SMALL))
+    with jax.default_device(jax.devices("cpu")[0]):
+        state = training.initial_state(model, jax.random.key(0))
+        return losses_of(functools.partial(training.train_step, model), state)
+
+
+@pytest.mark.filterwarnings("error::jax_gqa.FallbackWarning")
+def test_three_kinds_of_parallelism_give_one_devices_losses(one_device_losses):
+    options = parallel.parse(SMALL)
+    auto = (AxisType.Auto,) * 3
+    mesh = jax.make_mesh(options.shape, parallel.AXES, auto, devices=jax.devices("cpu"))
+    state, step = parallel.sharded_step(parallel.model_for(options), mesh)
+    compiled = step.lower(state, next(parallel.batches(options)), options.steps).compile()
+    assert "collective-permute" in compiled.as_text()
+    assert not re.search(r"= f32\S+ all-gather", compiled.as_text())
+    assert_same_losses(losses_of(compiled, state), one_device_losses)
+    assert one_device_losses[-1] < one_device_losses[0]
+
+
+def free_loopback_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def test_a_ring_across_two_processes_gives_one_processs_losses(one_device_losses, tmp_path):
+    address = free_loopback_address()
+    # gRPC would send even loopback traffic through a proxy.
+    variables = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
+    command = [sys.executable, "-m", "examples.parallel", *SMALL, "--data", "1"]
+    command += ["--coordinator", address, "--processes", "2", "--process-id"]
+    logs = [tmp_path / f"{index}.log" for index in range(2)]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for index, log in enumerate(logs):
+            process = subprocess.Popen(
+                [*command, str(index)],
+                cwd=Path(__file__).parents[1],
+                env={**variables, "JAX_COORDINATOR_BIND_ADDRESS": address},
+                stdout=stack.enter_context(log.open("w")),
+                stderr=subprocess.STDOUT,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        statuses = [process.wait(timeout=600) for process in processes]
+    assert statuses == [0, 0], "\n".join(log.read_text() for log in logs)
+    losses = re.findall(r"^step +\d+ +loss (\S+)", logs[0].read_text(), re.MULTILINE)
+    assert_same_losses([float(loss) for loss in losses], one_device_losses)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--data 3", "--batch must be a multiple of --data"),
+        ("--sequence 8", "--context must be a multiple of 64"),
+        ("--tensor 3", "--tensor must divide"),
+        ("--processes 3", "--processes must divide"),
+        ("--processes 2", "--processes needs --coordinator"),
+        ("--process-id 1", "--process-id must be below"),
+        ("--steps 0", "--steps: must be a whole number, at least 1"),
+    ],
+)
+def test_bad_options_are_named(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        parallel.parse(arguments.split())
+    assert message in capsys.readouterr().err
