@@ -12,6 +12,7 @@ from jax_gqa._attention.flax_adapter import flax_attention
 from jax_gqa._attention.ring import ring_attention
 from jax_gqa._attention.zigzag_order import unzigzag, zigzag
 from jax_gqa._runtime import native as _native_loader
+from jax_gqa._runtime.custom_call import export_checks
 from jax_gqa._runtime.errors import FallbackWarning, KernelError
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "KernelError",
     "attention",
     "dropout_mask",
+    "export_checks",
     "flax_attention",
     "ring_attention",
     "unzigzag",

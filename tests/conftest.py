@@ -10,7 +10,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("sharded", "support")
 
 from support import backends  # noqa: E402
 
@@ -21,6 +21,7 @@ MARKERS = {
     "nvrtc": "needs NVIDIA's compiler and headers, which exist only for Linux, but no GPU",
     "memcheck": "small GPU cases that cover every kernel variant, for compute-sanitizer",
     "large": "needs tens of GiB of GPU memory; runs only when -m names it",
+    "cross_compiled": "needs JAX's CUDA plugin but no GPU; runs only when -m names it",
 }
 
 
@@ -30,9 +31,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if "large" not in config.getoption("markexpr"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("large")])
-        items[:] = [item for item in items if not item.get_closest_marker("large")]
+    for name in ("large", "cross_compiled"):
+        if name not in config.getoption("markexpr"):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(name)])
+            items[:] = [item for item in items if not item.get_closest_marker(name)]
 
 
 @pytest.fixture(autouse=True)

@@ -1,97 +1,30 @@
 """On every kind of mesh, each device works on its own shard and the whole equals one device's."""
 
-import math
-
 import jax
-import numpy as np
 import pytest
-from compiled_hlo import collectives, gathered_shapes, kernel_calls
-from jax.sharding import AxisType, Mesh, NamedSharding
+from compiled_hlo import collectives, kernel_calls
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from sharded import (
+    AUTO,
+    EXPLICIT,
+    TOKENS,
+    arrays_of,
+    assert_local,
+    mapped_step,
+    mesh_of,
+    natural_specs,
+    on_both_meshes,
+    per_sequence,
+    run,
+    small,
+    step_of,
+)
 from support import backends
 from support.accuracy import assert_accurate
-from support.problems import DROPOUT, SCORE_TERMS, make, random_segment_ids
+from support.problems import SCORE_TERMS, random_segment_ids
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-TOKENS = P("batch", None, "head")
-
-on_both_meshes = pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-
-
-def mesh_of(shape, axis_types, names=("batch", "head"), order=slice(None)):
-    devices = np.array(jax.devices("cpu")[: math.prod(shape)])[order].reshape(shape)
-    types = axis_types if isinstance(axis_types, tuple) else (axis_types,) * len(shape)
-    return Mesh(devices, names, axis_types=types)
-
-
-def small(backend=backends.CPU, **options):
-    sizes = {"B": 4, "T": 24, "S": 40, "N": 8, "K": 4, "D": 8}
-    return make(backend, **{**sizes, "is_causal": True, "query_offset": 16, **DROPOUT, **options})
-
-
-def per_sequence():
-    """Every option that has a value for each of four sequences."""
-    return {
-        "query_offset": [16, 0, 20, 3],
-        "query_seq_lengths": [24, 20, 24, 7],
-        "key_value_seq_lengths": [40, 1, 33, 25],
-        "query_segment_ids": random_segment_ids(4, 24, longest=30),
-        "key_value_segment_ids": random_segment_ids(4, 40, longest=30).astype(np.uint32),
-        "return_residual": True,
-    }
-
-
-def arrays_of(problem):
-    traced = {name: x for name, x in problem.options.items() if isinstance(x, np.ndarray)}
-    return problem.inputs, problem.cotangents, traced
-
-
-def natural_specs(problem, mesh):
-    """Splits every batch and head axis that the mesh divides."""
-
-    def spec(name, array):
-        if name in ("bias", "mask"):
-            axes = ("batch", "head")
-        elif name in ("sinks", "alibi_slopes"):
-            axes = ("head",)
-        else:
-            axes = ("batch", None, "head")
-        pairs = zip(axes, array.shape, strict=False)
-        return P(*(x if x and size % mesh.shape[x] == 0 else None for x, size in pairs))
-
-    return tuple({name: spec(name, x) for name, x in part.items()} for part in arrays_of(problem))
-
-
-def step_of(problem):
-    return lambda inputs, cotangents, traced: problem.results_and_grads(
-        inputs, cotangents, **traced
-    )
-
-
-def run(problem, mesh, step=None, **specs):
-    """Holds the sharded results to the bound, and returns them with the compiled program."""
-    shardings = tuple(
-        {name: NamedSharding(mesh, specs.get(name, spec)) for name, spec in part.items()}
-        for part in natural_specs(problem, mesh)
-    )
-    arguments = jax.device_put(arrays_of(problem), shardings)
-    with jax.set_mesh(mesh):
-        compiled = problem.backend.jit(step or step_of(problem)).lower(*arguments).compile()
-    results = compiled(*arguments)
-    assert_accurate(problem, jax.device_get(results))
-    return results, compiled.as_text()
-
-
-def assert_local(text, gathered=(), **wanted):
-    """Sums aside, only arrays of the `gathered` shapes move. Each kernel's operands begin so."""
-    assert collectives(text) <= {"all-reduce", "all-gather"}
-    assert gathered_shapes(text) <= set(gathered)
-    calls = kernel_calls(text)
-    assert {"forward", "backward"} <= {kind for kind, _ in calls}
-    for _, shapes in calls:
-        assert {name: shapes[name][: len(start)] for name, start in wanted.items()} == wanted
 
 
 @on_both_meshes
@@ -163,6 +96,16 @@ def test_other_auto_meshes(shape, names, order, sizes, local_query):
     assert_local(text, query=local_query, bias=(1, 1, 1))
 
 
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [((4, 1), {"K": 1}), ((1, 4), {"B": 1, "N": 4}), ((1, 1), {"B": 1, "N": 1, "K": 1})],
+    ids=["one_kv_head", "one_sequence", "one_of_everything"],
+)
+def test_explicit_axes_of_size_one(shape, sizes):
+    problem = small(bias="1NTS", return_residual=True, **SCORE_TERMS, **sizes)
+    assert_local(run(problem, mesh_of(shape, EXPLICIT))[1], query=(1, 1))
+
+
 def test_auto_and_explicit_axes_in_one_mesh():
     _, text = run(small(bias="11TS"), mesh_of((2, 4), (EXPLICIT, AUTO)))
     assert_local(text, query=(2, 1, 2), bias=(1, 1, 1))
@@ -207,29 +150,6 @@ def test_operands_that_are_sharded_differently(backend, axis_type):
     problem = small(backend, K=2, bias="BNTS", sinks=True, key_value_seq_lengths=[40, 1, 33, 25])
     specs = {"query": P("batch"), "output": P("batch"), "key": P(None, None, "batch"), "value": P()}
     run(problem, mesh_of((2, 4), axis_type), key_value_seq_lengths=P("head"), **specs)
-
-
-def mapped_step(problem, mesh, manual, specs=None, check_vma=True):
-    """Differentiates a shard_map over the `manual` axes."""
-    inputs, _, traced = jax.tree.map(
-        lambda spec: P(*(x if x in manual else None for x in spec)),
-        specs or natural_specs(problem, mesh),
-    )
-    names = {f"{axis}_axis_name": axis for axis in manual}
-    mapped = jax.shard_map(
-        lambda inputs, traced: problem.attend(inputs, **traced, **names),
-        mesh=mesh,
-        in_specs=(inputs, traced),
-        out_specs=P(*(x if x in manual else None for x in TOKENS)),
-        axis_names=set(manual),
-        check_vma=check_vma,
-    )
-
-    def step(inputs, cotangents, traced):
-        transformed = problem.replace(transform=lambda _: lambda inputs: mapped(inputs, traced))
-        return transformed.results_and_grads(inputs, cotangents)
-
-    return step
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.test_util import check_grads
+from jax.test_util import check_grads, check_vjp
 from support import backends
 from support.accuracy import assert_accurate, check
-from support.problems import DROPOUT, make
+from support.problems import DROPOUT, SCORE_TERMS, make
 
 from jax_gqa._runtime import native
 
@@ -66,6 +66,34 @@ def test_mapping_one_argument_equals_a_python_loop(backend, loop, mapped):
     assert_each_accurate([given(x if x.ndim else int(x)) for x in values], stacked)
 
 
+EVERY_OPTION = {"bias": "1NTS", "mask": "B1TS", "return_residual": True, **SCORE_TERMS}
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    "mapped",
+    [("bias",), ("mask", "value"), ("sinks", "alibi_slopes", "scale", "query_offset")],
+    ids="-".join,
+)
+def test_vmap_over_some_operands_is_one_call(backend, mapped):
+    problem = small(backend, **EVERY_OPTION, query_offset=[30, 5])
+    arrays = problem.inputs | problem.options
+    first = {name: arrays[name] for name in mapped}
+    second = {name: np.flip(x) if x.ndim else x / 2 for name, x in first.items()}
+
+    def given(values):
+        inputs = {name: values.get(name, x) for name, x in problem.inputs.items()}
+        options = {name: values.get(name, x) for name, x in problem.options.items()}
+        return problem.replace(inputs=inputs, options=options)
+
+    step = jax.vmap(lambda x: given(x).results_and_grads(given(x).inputs, problem.cotangents))
+    values = jax.tree.map(lambda *x: np.stack(x), first, second)
+    lowered = backend.jit(step).lower(values)
+    assert kernel_calls(lowered.as_text()) == [1, 1]
+    assert "stablehlo.while" not in lowered.as_text()
+    assert_each_accurate([given(first), given(second)], lowered.compile()(values))
+
+
 @on_kernels
 def test_gradient_of_nested_vmaps_over_inner_axes(backend):
     """Mapping over the batch and then the KV heads leaves calls with one KV head and no batch."""
@@ -89,6 +117,32 @@ def test_mapping_the_cotangent_alone_as_jacrev_does(backend):
     assert_each_accurate([problem.replace(cotangents={"output": x}) for x in cotangents], stacked)
 
 
+@in_float64
+def test_jacrev_equals_forward_mode_in_plain_jax(backend):
+    function, inputs = tiny_function(backend)
+    plain, _ = tiny_function(backend, implementation="xla")
+    results = backend.jit(jax.jacrev(function))(inputs), backend.jit(jax.jacfwd(plain))(inputs)
+    for actual, wanted in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-11, atol=1e-11)
+
+
+def test_eval_shape_lowers_nothing(monkeypatch):
+    problem = small(backends.GPU, T=7, **EVERY_OPTION)
+    monkeypatch.delattr(native, "extension")
+    types = jax.eval_shape(problem.results_and_grads, problem.inputs, problem.cotangents)
+    wanted = problem.cotangents | {f"{name}_grad": x for name, x in problem.inputs.items()}
+    assert {name: (x.shape, x.dtype) for name, x in types.items()} == {
+        name: (x.shape, x.dtype) for name, x in wanted.items()
+    }
+
+
+@every_kind
+def test_x64_mode_widens_nothing(backend):
+    lengths = np.array([70, 33], np.int64)
+    with jax.enable_x64():
+        check(small(backend, **EVERY_OPTION, key_value_seq_lengths=lengths))
+
+
 @every_kind
 def test_gradient_through_scan(backend):
     problem = make(backend, B=3, T=40, is_causal=True)
@@ -108,11 +162,13 @@ def test_checkpoint_policy_can_save_the_second_forward_call(saved, forward_calls
     check(problem)
 
 
-def tiny_function(backend, **overrides):
+ALL_TERMS = {"bias": "1NTS", **SCORE_TERMS}
+
+
+def tiny_function(backend, terms=ALL_TERMS, **overrides):
     """Has a row that sees no key, and padding."""
-    problem = make(
-        backend, B=1, T=6, S=7, N=2, K=1, D=4, is_causal=True, query_offset=-1, **DROPOUT
-    )
+    sizes = {"B": 1, "T": 6, "S": 7, "N": 2, "K": 1, "D": 4}
+    problem = make(backend, **sizes, is_causal=True, query_offset=-1, **DROPOUT, **terms)
 
     def function(inputs):
         results = problem.backend.attention(
@@ -129,7 +185,7 @@ FLOAT64_TOLERANCES = {"eps": 1e-5, "atol": 1e-7, "rtol": 1e-7}
 @in_float64
 def test_forward_mode_in_plain_jax(backend):
     function, inputs = tiny_function(backend, implementation="xla")
-    check_grads(jax.jit(function), (inputs,), order=1, modes=["fwd"], **FLOAT64_TOLERANCES)
+    check_grads(backend.jit(function), (inputs,), order=1, modes=["fwd"], **FLOAT64_TOLERANCES)
 
 
 @in_float64
@@ -140,31 +196,17 @@ def test_forward_mode_on_a_kernel_is_refused(backend):
 
 
 @in_float64
-@pytest.mark.parametrize("mode", ["fwd", "rev"])
-def test_derivative_of_the_kernels_gradient(backend, mode):
-    function, inputs = tiny_function(backend)
+@pytest.mark.parametrize(
+    ("mode", "terms"),
+    [("fwd", ALL_TERMS), ("rev", ALL_TERMS), ("fwd", {"bias": "1NT1", "sinks": True})],
+    ids=["fwd", "rev", "fwd-bias_by_query"],
+)
+def test_derivative_of_the_kernels_gradient(backend, mode, terms):
+    function, inputs = tiny_function(backend, terms)
     gradient = jax.grad(lambda x: sum(jnp.sin(result).sum() for result in function(x)))
-    check_grads(jax.jit(gradient), (inputs,), order=1, modes=[mode], **FLOAT64_TOLERANCES)
-
-
-def export(function, *arguments):
-    targets = (native.target_name(f"attention_{way}") for way in ("forward", "backward"))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
-    return jax.export.export(jax.jit(function), disabled_checks=allowed)(*arguments)
-
-
-@on_kernels
-def test_export(backend):
-    problem = small(backend)
-    exported = export(problem.results_and_grads, problem.inputs, problem.cotangents)
-    assert kernel_calls(exported.mlir_module()) == [1, 1]
-    assert_accurate(problem, jax.device_get(exported.call(problem.inputs, problem.cotangents)))
-
-
-def test_export_with_a_symbolic_batch():
-    problem = small(backends.CPU, B=3)
-    arguments = (problem.inputs, problem.cotangents)
-    exported = export(
-        problem.results_and_grads, *jax.export.symbolic_args_specs(arguments, "b, ...")
-    )
-    assert_accurate(problem, jax.device_get(exported.call(*arguments)))
+    compiled = backend.jit(gradient)
+    if mode == "fwd":
+        check_grads(compiled, (inputs,), order=1, modes=["fwd"], **FLOAT64_TOLERANCES)
+    else:
+        pull_back = backend.jit(lambda y: jax.vjp(gradient, inputs)[1](y))
+        check_vjp(compiled, lambda x: (compiled(x), pull_back), (inputs,), **FLOAT64_TOLERANCES)

@@ -38,6 +38,13 @@ def array_module(*arrays: AnyArray, shape: tuple[int, ...] = ()) -> ModuleType:
     return jnp if symbolic or any(isinstance(array, jax.Array) for array in arrays) else np
 
 
+def stack_fields(*fields: Any) -> AnyArray:
+    """Broadcasts them together, along a new last axis."""
+    xp = array_module(*fields)
+    # jnp.stack fails under a vmap over an Explicit mesh axis unless all its operands are mapped.
+    return xp.concatenate([field[..., None] for field in xp.broadcast_arrays(*fields)], axis=-1)
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

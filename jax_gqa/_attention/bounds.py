@@ -43,5 +43,5 @@ def make_bounds(
         np.asarray(sizes.keys, np.int32) if right is None else diagonal(right),
     )
     xp = arguments.array_module(*fields, shape=sizes.batch)
-    stacked = xp.stack(xp.broadcast_arrays(*fields), axis=-1)
+    stacked = arguments.stack_fields(*fields)
     return xp.broadcast_to(stacked[..., None, :], (*sizes.batch, sizes.kv_heads, len(fields)))

@@ -40,7 +40,7 @@ def _two_words(name: str, value: Any) -> AnyArray:
         if value.shape == () and jnp.issubdtype(value.dtype, jnp.integer):
             bits = value.astype(f"uint{8 * value.dtype.itemsize}")
             high = bits >> 32 if bits.dtype == np.uint64 else xp.zeros_like(bits)
-            return xp.stack([bits, high]).astype(np.uint32)
+            return arguments.stack_fields(bits, high).astype(np.uint32)
     raise TypeError(
         f"{name} must be an int, an integer scalar or uint32[2]; got {arguments.describe(value)}"
     )
@@ -103,11 +103,10 @@ def make_stream(
         index = arguments.array_module(shape=heads).zeros(heads, np.uint32)
     else:
         index = _global_head_index(heads, batch_axis_name, head_axis_name)
-    xp = arguments.array_module(seed, offset, index)
     low = offset[0] + (index << 6)
     high = offset[1] + (index >> 26) + (low < offset[0]).astype(np.uint32)
     origin = np.uint32(0)
-    return xp.stack(xp.broadcast_arrays(seed[0], seed[1], low, high, origin, origin), axis=-1)
+    return arguments.stack_fields(seed[0], seed[1], low, high, origin, origin)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

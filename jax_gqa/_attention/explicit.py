@@ -58,7 +58,10 @@ def _repeat_heads(array: jax.Array, count: int, mesh: Any, split: meshes.Split) 
 def _align_tokens(tokens: tuple[jax.Array, ...], kv_heads: int) -> tuple[jax.Array, ...]:
     query, *shared = tokens
     mesh = jax.typeof(next(x for x in tokens if any(_split_of(x)))).sharding.mesh
-    *batch, _, heads, _ = _split_of(query)
+    # A mesh axis of size 1 splits nothing, and a reshape may hand it to either K or G.
+    *batch, _, heads, _ = (
+        tuple(name for name in names if mesh.shape[name] > 1) for names in _split_of(query)
+    )
     split = [*batch, (), heads]
     if kv_heads != shared[0].shape[-2]:
         shared = [_repeat_heads(array, kv_heads, mesh, split) for array in shared]

@@ -13,16 +13,20 @@ AxisName = Hashable | tuple[Hashable, ...]
 Names = tuple[Hashable, ...]
 
 
+def _is_bound(name: Any) -> bool:
+    try:
+        return not isinstance(name, int) and lax.axis_size(name) >= 0  # an int is a position
+    except (NameError, TypeError):
+        return False
+
+
 def _bound_names(argument: str, value: Any) -> Names:
     names = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
-    for name in names:
-        try:
-            lax.axis_size(name)
-        except (NameError, TypeError):
-            raise ValueError(
-                f"{argument} must name axes of an enclosing shard_map, pmap or vmap; got {value!r}."
-                " Under jit alone, leave it out: sharded arrays already have global indices"
-            ) from None
+    if not all(map(_is_bound, names)):
+        raise ValueError(
+            f"{argument} must name axes of an enclosing shard_map, pmap or vmap; got {value!r}. "
+            "Under jit alone, leave it out: sharded arrays already have global indices"
+        )
     return names
 
 

@@ -60,9 +60,10 @@ def _per_score(name: str, array: AnyArray, sizes: Sizes) -> jax.Array:
             f"got {array.shape}"
         )
     heads = (1, 1) if shape[-3] == 1 else (sizes.kv_heads, sizes.group)
-    if shape[-3] != 1:
-        array = explicit.with_heads_grouped(array, -3, sizes.kv_heads)
-    return jnp.reshape(array, (*shape[:-3], *heads, *shape[-2:]))
+    return jnp.reshape(
+        explicit.with_heads_grouped(array.reshape(shape), -3, sizes.kv_heads),
+        (*shape[:-3], *heads, *shape[-2:]),
+    )
 
 
 def bias_array(bias: Any, sizes: Sizes, wide: np.dtype) -> jax.Array:

@@ -90,6 +90,16 @@ def emit(
     )
 
 
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that `jax.export.export` needs for a function that calls the kernels.
+
+    The exported program runs wherever a jax_gqa of the same ABI version has been imported.
+    """
+    extension = native.extension()
+    handlers = sorted(extension.cpu_handlers().keys() | extension.gpu_handlers().keys())
+    return [jax.export.DisabledSafetyCheck.custom_call(native.target_name(x)) for x in handlers]
+
+
 def emit_jax(
     context: mlir.LoweringRuleContext,
     function: Callable[[Mapping[str, jax.Array]], Mapping[str, jax.Array]],

@@ -1,0 +1,147 @@
+"""What XLA compiles around the GPU kernels: no copy of a token array, and no communication.
+
+The `cross_compiled` tests compile for eight H100s that are not there.
+"""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled_hlo import collectives, kernel_calls
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from sharded import AUTO, EXPLICIT, TOKENS, assert_local
+
+import jax_gqa
+from benchmarks import contenders
+from benchmarks.cases import TRAINING_CASES
+from jax_gqa._runtime import compiler
+
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 84978434048
+  cuda_compute_capability { major: 9 }
+}
+platform_name: "CUDA"
+dnn_version_info { major: 9  minor: 10 }
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_kernels(monkeypatch):
+    """These programs never run, and compiling their kernels would take minutes."""
+    monkeypatch.setattr(
+        compiler, "build", lambda *_: compiler.Binary("none", "sm_90a", b"none", "")
+    )
+
+
+@pytest.fixture
+def h100s(monkeypatch):
+    monkeypatch.setenv("JAX_GQA_TARGET", "sm_90a")
+    node = topologies.get_topology_desc("node", "cuda", target_config=H100, topology="1x1x8")
+    with jax.default_device(None):
+        yield np.array(node.devices)
+
+
+def token_movers(text):
+    """The instructions, kernel calls aside, that write a bfloat16 array."""
+    entry = text[text.index("\nENTRY") :]
+    writers = re.findall(r"^ +(?:ROOT )?(\S+) = .*?bf16\[.*? ([a-z-]+)\((.*)", entry, re.MULTILINE)
+    assert writers
+    free = ("parameter", "bitcast", "get-tuple-element", "tuple")
+    return [name for name, op, rest in writers if op not in free and '"jax_gqa_' not in rest]
+
+
+def compile_step(attend, inputs, others, output_grad):
+    def step(inputs, others, output_grad):
+        output, pull_back = jax.vjp(lambda inputs: attend(**inputs, **others), inputs)
+        return output, pull_back(output_grad)
+
+    return jax.jit(step).lower(inputs, others, output_grad).compile().as_text()
+
+
+def assert_case_moves_no_tokens(case, device):
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    inputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), case.input_shapes()
+    )
+    others = {"lengths": inputs.lengths, "query_segment_ids": inputs.segment_ids}
+    text = compile_step(contenders.ours(case), inputs.differentiable, others, inputs.output_grad)
+    assert {"forward", "backward"} <= {kind for kind, _ in kernel_calls(text)}
+    assert not token_movers(text)
+
+
+every_case = pytest.mark.parametrize("case", TRAINING_CASES.values(), ids=TRAINING_CASES.keys())
+
+
+@pytest.mark.gpu
+@every_case
+def test_benchmark_cases_copy_no_tokens_on_this_gpu(case, default_device):
+    assert_case_moves_no_tokens(case, default_device)
+
+
+@pytest.mark.cross_compiled
+@every_case
+def test_benchmark_cases_copy_no_tokens(case, h100s):
+    assert_case_moves_no_tokens(case, h100s[0])
+
+
+@pytest.mark.cross_compiled
+def test_a_transpose_would_be_seen(h100s):
+    sharding = jax.sharding.SingleDeviceSharding(h100s[0])
+    head_major = jax.ShapeDtypeStruct((2, 8, 512, 128), jnp.bfloat16, sharding=sharding)
+
+    def attend(*arrays):
+        return jax_gqa.attention(*(x.swapaxes(1, 2) for x in arrays), implementation="native")
+
+    assert token_movers(jax.jit(attend).lower(*[head_major] * 3).compile().as_text())
+
+
+def compile_sharded(h100s, axis_type, kv_heads=8, head_dim=128, **operands):
+    """`operands` gives the shape, type and spec of further arguments."""
+    mesh = Mesh(h100s.reshape(2, 4), ("batch", "head"), axis_types=(axis_type,) * 2)
+
+    def array(shape, dtype=jnp.bfloat16, spec=TOKENS):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+
+    attend = functools.partial(
+        jax_gqa.attention, is_causal=True, dropout_rate=0.1, dropout_seed=1, implementation="native"
+    )
+    query = array((4, 512, 32, head_dim))
+    key = array((4, 512, kv_heads, head_dim), spec=TOKENS if kv_heads > 1 else P("batch"))
+    others = {name: array(*described) for name, described in operands.items()}
+    return compile_step(attend, {"query": query, "key": key, "value": key}, others, query)
+
+
+@pytest.mark.cross_compiled
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+class TestOnEightGpus:
+    @pytest.mark.parametrize("mask", [None, (4, 32), (4, 1)], ids=["plain", "masks", "shared_mask"])
+    def test_nothing_moves(self, h100s, axis_type, mask):
+        """Masks are packed and segments summarised before the kernel, each on its own device."""
+        operands = mask and {
+            "mask": ((*mask, 512, 512), bool, P("batch", "head" if mask[1] > 1 else None)),
+            "query_segment_ids": ((4, 512), np.int32, P("batch")),
+        }
+        text = compile_sharded(h100s, axis_type, **operands or {})
+        assert_local(text, query=(2, 2, 4))
+        assert not collectives(text)
+        assert not token_movers(text)
+
+    def test_an_odd_head_size_is_padded_in_place(self, h100s, axis_type):
+        text = compile_sharded(h100s, axis_type, head_dim=124)
+        assert_local(text, query=(2, 2, 4, 512, 128))
+        assert not collectives(text)
+
+    def test_one_kv_head(self, h100s, axis_type):
+        assert_local(compile_sharded(h100s, axis_type, kv_heads=1), query=(2, 1, 8), key=(2, 1))

@@ -1,0 +1,142 @@
+"""A call that sees only its shard drops the entries that the whole call drops."""
+
+import concurrent.futures
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+from sharded import AUTO, TOKENS, arrays_of, mesh_of, run, small, step_of
+from support import backends
+from support.accuracy import assert_accurate
+from support.problems import DROPOUT
+
+import jax_gqa
+
+on_kernels = backends.only(backends.CPU, backends.GPU)
+NAMES = {"batch_axis_name": "batch", "head_axis_name": "head"}
+
+
+def in_shards(array, batch_shards, head_shards):
+    """[B, T, H, D] -> [batch shard, head shard, B', T, H', D]"""
+    return np.stack([np.split(x, head_shards, axis=2) for x in np.split(array, batch_shards)])
+
+
+def joined(shards):
+    return np.concatenate([np.concatenate(list(row), axis=2) for row in np.asarray(shards)])
+
+
+@pytest.mark.parametrize(
+    ("backend", "map_over"),
+    [
+        pytest.param(backends.CPU, jax.pmap, id="pmap"),
+        pytest.param(backends.CPU, jax.vmap, id="vmap"),
+        pytest.param(backends.GPU, jax.vmap, id="vmap-gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_batch_and_heads_mapped(backend, map_over):
+    problem = small(backend)
+    step = jax.vmap(lambda *x: problem.results_and_grads(*x, **NAMES), axis_name="head")
+    options = {"backend": "cpu"} if map_over is jax.pmap else {}
+    shards = jax.tree.map(lambda x: in_shards(x, 2, 4), (problem.inputs, problem.cotangents))
+    results = map_over(step, axis_name="batch", **options)(*shards)
+    assert_accurate(problem, jax.tree.map(joined, results))
+
+
+@on_kernels
+def test_shards_run_in_turn_with_their_own_offsets(backend):
+    problem = small(backend)
+    step = backend.jit(lambda x, y, at: problem.results_and_grads(x, y, dropout_offset=at))
+    shards = jax.tree.map(lambda x: in_shards(x, 4, 2), (problem.inputs, problem.cotangents))
+
+    def one_shard(sequence, half):
+        offset = DROPOUT["dropout_offset"] + 64 * (8 * sequence + 4 * half)
+        arguments = jax.tree.map(lambda x: x[sequence, half], shards)
+        return step(*arguments, np.array([offset % 2**32, offset >> 32], np.uint32))
+
+    results = jax.device_get([[one_shard(b, half) for half in range(2)] for b in range(4)])
+    whole = {name: joined([[x[name] for x in row] for row in results]) for name in results[0][0]}
+    assert_accurate(problem, whole)
+
+
+@on_kernels
+def test_threads_enter_the_handlers_at_once(backend):
+    """Each has its own seed, and as far as there are devices its own device."""
+    devices = jax.devices("cuda" if backend.kind == "gpu" else "cpu")[:2]
+    problem = small(backend)
+    step = backend.jit(step_of(problem))
+
+    def work(seed):
+        arguments = (*arrays_of(problem)[:2], {"dropout_seed": np.uint32(seed)})
+        arguments = jax.device_put(arguments, devices[seed % len(devices)])
+        return jax.device_get([step(*arguments) for _ in range(10)])
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        every_run = list(pool.map(work, range(8)))
+    for seed, runs in enumerate(every_run):
+        assert_accurate(problem.replace(options=problem.options | {"dropout_seed": seed}), runs[-1])
+        for results in runs:
+            np.testing.assert_array_equal(results["output"], runs[-1]["output"])
+
+
+@pytest.mark.parametrize("broadcast_dropout", [False, True])
+def test_tuples_of_names_give_the_whole_mask(broadcast_dropout):
+    """With q = 0 and V the identity, the output is the mask. The tuple is not in mesh order."""
+    options = {"dropout_rate": 0.5, "dropout_seed": 3, "broadcast_dropout": broadcast_dropout}
+    spec = P("b", None, None, ("h2", "h1"))
+
+    def attend(value):
+        zeros = jnp.zeros_like(value)
+        names = {"batch_axis_name": ("b",), "head_axis_name": ("h2", "h1")}
+        return jax_gqa.attention(zeros, zeros, value, **names, **options)
+
+    mesh = mesh_of((2, 2, 2), AUTO, ("h1", "b", "h2"))
+    identity = np.broadcast_to(np.eye(32, dtype=np.float32)[:, None], (4, 3, 32, 8, 32))
+    output = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec))(identity)
+    kept = np.swapaxes(np.asarray(output), -3, -2) != 0
+    np.testing.assert_array_equal(kept, jax_gqa.dropout_mask((4, 3, 8, 32, 32), **options))
+    agreement = np.mean(kept[:2, :, :2] == kept[2:, :, 6:])
+    assert agreement == 1 if broadcast_dropout else 0.48 < agreement < 0.52
+
+
+def test_kv_heads_repeated_to_the_number_of_shards():
+    problem = small(K=2)
+    mesh = mesh_of((2, 4), AUTO)
+    local = jax.shard_map(
+        lambda x: problem.attend(x, **NAMES), mesh=mesh, in_specs=TOKENS, out_specs=TOKENS
+    )
+
+    def attend(inputs):
+        return local(inputs | {x: jnp.repeat(inputs[x], 2, axis=-2) for x in ("key", "value")})
+
+    run(problem.replace(transform=lambda _: attend), mesh)
+
+
+@pytest.mark.parametrize("whole", ["key", "value"])
+def test_kv_heads_that_would_pair_wrongly_are_refused(whole):
+    shapes = {name: (2, 8, 2 if name == whole else 8, 4) for name in ("query", "key", "value")}
+    specs = {name: P("batch") if name == whole else TOKENS for name in shapes}
+    mapped = jax.shard_map(
+        lambda inputs: jax_gqa.attention(**inputs, head_axis_name="head"),
+        mesh=mesh_of((2, 4), AUTO),
+        in_specs=(specs,),
+        out_specs=TOKENS,
+    )
+    with pytest.raises(ValueError, match=rf"{whole} has 2 heads .* 'head'.* jnp\.repeat"):
+        jax.eval_shape(mapped, {x: jax.ShapeDtypeStruct(s, np.float32) for x, s in shapes.items()})
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ({"batch_axis_name": "typo"}, "batch_axis_name must name axes .* got 'typo'"),
+        ({"head_axis_name": ("x", 3)}, r"head_axis_name must name axes .* got \('x', 3\)"),
+        ({"head_axis_name": {"x"}}, "head_axis_name must name axes"),
+        ({"batch_axis_name": "x", "head_axis_name": "x"}, "each axis only once"),
+    ],
+)
+def test_bad_names(names, message):
+    mapped = jax.vmap(lambda x: jax_gqa.attention(x, x, x, **names), axis_name="x")
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(mapped, np.ones((2, 4, 1, 8), np.float32))
