@@ -54,17 +54,26 @@ struct BackwardShared {
   }
 };
 
-// Calls visit(walk, head within the group) for each step of an item. Going from the last tile of
-// queries to the first keeps the blocks of a causal head on the same queries, which L2 then holds.
+// Calls visit(walk, head within the group) for each step of an item, in an order that brings the
+// running blocks to the same queries at nearly the same time, while L2 holds them. Under a causal
+// mask all start at the last tile of queries, and stay together by taking each tile's heads in
+// turn. Under a window each starts further on, and trails the least by finishing a head first.
 template <class Visit>
 JAX_GQA_INLINE void for_each_step(const Work& work, const Problem& problem, Visit visit) {
+  const Bounds& bounds = work.bounds;
+  const bool head_by_head = uniform(int(bounds.high - bounds.low <= bounds.keys / 2));
   BlockWalk walk(work);
-  int member = 0;
 #pragma unroll 1
-  do {
+  for (int member = 0;;) {
     visit(walk, member);
-    if (++member == problem.group) member = 0;
-  } while (member != 0 || walk.advance(problem, work));
+    if (!head_by_head) {
+      if (++member < problem.group) continue;
+      member = 0;
+    }
+    if (walk.advance(problem, work)) continue;
+    if (!head_by_head || ++member == problem.group) break;
+    walk = BlockWalk(work);
+  }
 }
 
 // Writes a warp's 16 rows of dK or dV straight from registers, so the next keys can load meanwhile.
