@@ -196,7 +196,9 @@ def test_two_mesh_axes_make_one_ring():
 
 
 def test_second_derivatives_and_forward_mode():
-    problem = problems.make(CPU, B=1, T=8, N=2, K=1, D=4, is_causal=True, sinks=True)
+    ids = jnp.array([[0, 1, 0, 0, 1, 1, 0, 2]])
+    problem = problems.make(CPU, B=1, T=8, N=2, K=1, D=4, sinks=True)
+    problem.options["query_segment_ids"] = ids
 
     def along_inputs(backend, function):
         def loss(inputs):

@@ -110,7 +110,17 @@ def test_blocks_beyond_the_window_are_never_sent():
     compiled = compiled_step(line_of(8), jax.P(None, "tokens"), 512, local_window_size=64)
     assert " while(" not in compiled.as_text()
     # Keys and values go one hop in each pass. Their gradients go one hop, and come back.
-    assert 0 < len(collectives(compiled)) <= 2 * 4
+    assert 0 < len(collectives(compiled)) <= 4
+
+
+def test_each_step_makes_one_transfer_whatever_travels():
+    def loss(x, ids):
+        return jax_gqa.ring_attention(x, x, x, axis_name="tokens", query_segment_ids=ids).sum()
+
+    arrays = jnp.ones((1, 8, 2, 8), jnp.bfloat16), jnp.ones((1, 8), jnp.int32)
+    traced = jax.make_jaxpr(jax.grad(loss), axis_env=[("tokens", 8)])(*arrays)
+    # Forward: the first step and the loop. Backward: those, the last step and the way home.
+    assert str(traced).count("ppermute") == 2 + 4
 
 
 def test_a_checkpoint_policy_can_skip_the_second_forward_pass():

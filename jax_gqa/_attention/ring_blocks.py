@@ -31,6 +31,9 @@ def in_chunks(route: Route, tokens: Arrays, tables: Arrays) -> Arrays:
         chunk = array.shape[axis] // route.chunks
         return array.reshape(*array.shape[:axis], route.chunks, chunk, *array.shape[axis + 1 :])
 
+    if "key_ids" in tokens:  # as one more channel of the keys, so that they travel together
+        ids = tokens["key_ids"][..., None, None]
+        tokens = {**tokens, "key_ids": ids + jnp.zeros_like(tokens["key"][..., :1], ids.dtype)}
     return {
         **{name: cut(array) for name, array in tokens.items()},
         **{name: jnp.stack([table] * route.chunks, axis) for name, table in tables.items()},
@@ -74,8 +77,10 @@ def _placed(home: Arrays, block: Arrays, rows: jax.Array, columns: jax.Array) ->
         tables["query_offset"] = home["query_offset"] + ahead[:, None]
     if "query_ids" in home:
         # Not done once beforehand, because wide ids are renumbered by what both sides hold.
-        sizes = Sizes(tuple(batch), queries, keys, heads, kv_heads, head_dim)
-        tables |= segments.make_segments(home["query_ids"], block["key_ids"], sizes)
+        sizes = Sizes((*batch, kv_heads), queries, keys, heads // kv_heads, 1, head_dim)
+        query_ids = jnp.broadcast_to(home["query_ids"][..., None, :], (*sizes.batch, queries))
+        ids = segments.make_segments(query_ids, block["key_ids"][..., 0].mT, sizes)
+        tables |= {name: table[..., 0, :] for name, table in ids.items()}
     return tables
 
 

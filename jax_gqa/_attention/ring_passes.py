@@ -52,12 +52,12 @@ def forward(
 ) -> Arrays:
     """What `one_call` would return for the shard's queries, given the keys of all shards."""
 
-    def visit(sums: _Sums | None, block: Arrays, lag: Any) -> _Sums:
+    def visit(sums: _Sums | None, block: Arrays, lag: Any) -> tuple[_Sums, Arrays]:
         calls = ring_blocks.calls(route, home, block, lag)
         parts = [_sums_of(one_call(operands, description)) for operands in calls]
-        return functools.reduce(_merged, parts if sums is None else [sums, *parts])
+        return functools.reduce(_merged, parts if sums is None else [sums, *parts]), {}
 
-    sums = route.travel(_own_block(home), visit)
+    sums, _ = route.travel(_own_block(home), visit)
     sees_keys = sums.row_max != -jnp.inf
     if "sinks" in home:  # one more key, whose value is 0
         logits = jnp.where(sees_keys, home["sinks"][..., None], -jnp.inf)
@@ -72,11 +72,7 @@ def forward(
 
 
 def _backward(home: Arrays, description: Description, route: Route) -> Arrays:
-    """Given the whole row's statistics, each call yields its own block's terms of the gradients.
-
-    The sums for a block's keys and values follow it round the ring, one visit behind, so that
-    their transfer too can overlap with a visit.
-    """
+    """Given the whole row's statistics, each call yields its own block's terms of the gradients."""
     wide = home["row_max"].dtype
 
     def of_call(operands: Arrays, crosswise: bool) -> tuple[Arrays, Arrays]:
@@ -85,11 +81,11 @@ def _backward(home: Arrays, description: Description, route: Route) -> Arrays:
         moving = {n: jnp.swapaxes(grads.pop(n), -3, -2).astype(wide) for n in ("key", "value")}
         return grads, ring_blocks.exchanged(moving, home) if crosswise else moving
 
-    def visit(sums: tuple[Arrays, Arrays] | None, block: Arrays, lag: Any) -> tuple[Arrays, Arrays]:
-        parts = [] if sums is None else [(sums[0], route.send(sums[1]))]
+    def visit(sums: Arrays | None, block: Arrays, lag: Any) -> tuple[Arrays, Arrays]:
         calls = ring_blocks.calls(route, home, block, lag)
-        parts += [of_call(operands, index == 1) for index, operands in enumerate(calls)]
-        return jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *parts)
+        parts = [of_call(operands, index == 1) for index, operands in enumerate(calls)]
+        staying, moving = jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *parts)
+        return staying if sums is None else jax.tree.map(jnp.add, sums, staying), moving
 
     staying, moving = (
         {name: grad.astype(home[name].dtype) for name, grad in sums.items()}
@@ -122,6 +118,8 @@ def _fused_backward(
     home, results = saved
     given = zip(("output_grad", "lse_grad"), cotangents, strict=True)
     arrays = {**home, **results, **{name: grad for name, grad in given if grad is not None}}
+    # Otherwise XLA keeps the forward pass's first transfer in memory, to spare repeating it.
+    arrays |= lax.optimization_barrier({n: arrays[n] for n in ("key", "value", "output_grad")})
     grads = route.with_axes_bound(lambda arrays: _backward(arrays, description, route), arrays)
     return ({name: grads.get(name) for name in home},)
 

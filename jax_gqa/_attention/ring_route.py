@@ -11,6 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
+from jax_gqa._attention import ring_transfer
+from jax_gqa._attention.buffers import Arrays
+
 Tree = TypeVar("Tree")
 State = TypeVar("State")
 
@@ -52,7 +55,7 @@ class Route:
 
     def send(self, arrays: Tree, hops: int = 1) -> Tree:
         """Moves each shard's arrays that many shards up the ring."""
-        if hops % self.shards == 0:
+        if hops % self.shards == 0 or not jax.tree.leaves(arrays):
             return arrays
         # ppermute numbers the shards of several axes in the mesh's order, not in the order given.
         names, numbers = self.names, np.arange(self.shards).reshape(self.sizes)
@@ -63,7 +66,7 @@ class Route:
             names, numbers = tuple(names[axis] for axis in order), numbers.transpose(order)
         places = np.argsort(numbers.ravel())
         pairs = zip(places.tolist(), np.roll(places, -hops).tolist(), strict=True)
-        return lax.ppermute(arrays, names, list(pairs))
+        return ring_transfer.permute(arrays, names, tuple(pairs))
 
     def with_axes_bound(self, function: Callable[[Tree], State], arrays: Tree) -> State:
         """`function(arrays)`. JAX unbinds a vmap's axis name before a custom backward rule runs."""
@@ -72,21 +75,29 @@ class Route:
         results = jaxpr_as_fun(traced)(*jax.tree.leaves(arrays))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    def travel(self, block: Tree, visit: Callable[[State | None, Tree, Any], State]) -> State:
-        """Folds `visit(state, block, lag)` over the shards' blocks. The first state is None.
+    def travel(
+        self, block: Arrays, visit: Callable[[State | None, Arrays, Any], tuple[State, Arrays]]
+    ) -> tuple[State, Arrays]:
+        """Folds `state, terms = visit(state, block, lag)` over the blocks, from a state of None.
 
-        A block's transfer does not depend on the visit beside it, so XLA may overlap the two. The
-        loop stops it from starting all transfers at once, which would hold every block in memory.
+        Returns the last state, and the sums of all shards' terms for the last block visited.
+
+        A block's sums follow it one visit behind, so no transfer depends on the visit beside it and
+        XLA may overlap the two. The loop stops XLA from starting all the transfers at once, which
+        would hold every block in memory.
         """
 
-        def step(carry: tuple[State | None, Tree], lag: Any) -> tuple[Any, None]:
-            state, block = carry
-            following = self.send(block)
-            return (visit(state, block, lag), following), None
+        def step(carry: Any, lag: Any, last: bool = False) -> tuple[Any, None]:
+            state, block, sums = carry
+            following, arrived = self.send(({} if last else block, sums))
+            state, terms = visit(state, block, lag)
+            sums = jax.tree.map(jnp.add, arrived, terms) if arrived else terms
+            return (state, following, sums), None
 
-        carry: tuple[State | None, Tree] = None, self.send(block, self.lags[0])
+        carry: Any = None, self.send(block, self.lags[0]), {}
         if len(self.lags) > 1:
             carry, _ = step(carry, self.lags[0])
         if len(self.lags) > 2:
             carry, _ = lax.scan(step, carry, np.array(self.lags[1:-1], np.int32))
-        return visit(*carry, self.lags[-1])
+        (state, _, sums), _ = step(carry, self.lags[-1], last=True)
+        return state, sums
