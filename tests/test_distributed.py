@@ -13,11 +13,11 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType
+from support.backends import CPU
 
 from examples import parallel, training
 
 SMALL = ["--layers", "1", "--batch", "2", "--context", "128", "--steps", "4"]
-# Another dropout mask moves these losses a hundred times as far.
 assert_same_losses = functools.partial(np.testing.assert_allclose, rtol=2e-6)
 
 
@@ -35,7 +35,7 @@ def one_device_losses():
     model = parallel.model_for(parallel.parse(SMALL))
     with jax.default_device(jax.devices("cpu")[0]):
         state = training.initial_state(model, jax.random.key(0))
-        return losses_of(functools.partial(training.train_step, model), state)
+        return losses_of(CPU.jit(functools.partial(training.train_step, model)), state)
 
 
 @pytest.mark.filterwarnings("error::jax_gqa.FallbackWarning")
@@ -44,7 +44,9 @@ def test_three_kinds_of_parallelism_give_one_devices_losses(one_device_losses):
     auto = (AxisType.Auto,) * 3
     mesh = jax.make_mesh(options.shape, parallel.AXES, auto, devices=jax.devices("cpu"))
     state, step = parallel.sharded_step(parallel.model_for(options), mesh)
-    compiled = step.lower(state, next(parallel.batches(options)), options.steps).compile()
+    compiled = step.lower(state, next(parallel.batches(options)), options.steps).compile(
+        {"xla_backend_optimization_level": 0}
+    )
     assert "collective-permute" in compiled.as_text()
     assert not re.search(r"= f32\S+ all-gather", compiled.as_text())
     assert_same_losses(losses_of(compiled, state), one_device_losses)
@@ -60,6 +62,10 @@ def test_a_ring_across_two_processes_gives_one_processs_losses(one_device_losses
     address = free_loopback_address()
     # gRPC would send even loopback traffic through a proxy.
     variables = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
+    variables |= {
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+    }
     command = [sys.executable, "-m", "examples.parallel", *SMALL, "--data", "1"]
     command += ["--coordinator", address, "--processes", "2", "--process-id"]
     logs = [tmp_path / f"{index}.log" for index in range(2)]
@@ -69,7 +75,7 @@ def test_a_ring_across_two_processes_gives_one_processs_losses(one_device_losses
             process = subprocess.Popen(
                 [*command, str(index)],
                 cwd=Path(__file__).parents[1],
-                env={**variables, "JAX_COORDINATOR_BIND_ADDRESS": address},
+                env=variables,
                 stdout=stack.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,
             )

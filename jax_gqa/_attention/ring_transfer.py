@@ -36,7 +36,9 @@ def permute(arrays: Any, names: Names, pairs: Pairs) -> Any:
     parts = [_as_words(leaf, word) for leaf in leaves]
     arrived = lax.ppermute(jnp.concatenate(parts, axis=-1), names, pairs)
     ends = np.cumsum([part.shape[-1] for part in parts[:-1]], dtype=int)
-    return structure.unflatten(map(_from_words, jnp.split(arrived, ends, axis=-1), leaves))
+    return jax.tree.unflatten(
+        structure, map(_from_words, jnp.split(arrived, ends, axis=-1), leaves)
+    )
 
 
 @permute.defjvp
