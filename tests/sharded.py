@@ -51,7 +51,9 @@ def natural_specs(problem, mesh):
 
     def spec(name, array):
         if name in ("bias", "mask"):
-            axes = ("batch", "head")
+            axes = [
+                x if n > 1 else None for x, n in zip(("batch", "head"), array.shape, strict=False)
+            ]
         elif name in ("sinks", "alibi_slopes"):
             axes = ("head",)
         else:

@@ -71,6 +71,20 @@ def test_vmap_over_a_sharded_batch_with_one_bias(backend, axis_type):
         assert_local(text, query=(2, 1, 2), bias=(1, 1, 2))
 
 
+def test_vmap_over_sharded_seeds_with_inputs_on_no_mesh():
+    problem, mesh = small(), mesh_of((2, 1), EXPLICIT)
+    seeds = jax.device_put(np.uint32([5, 6]), NamedSharding(mesh, P("batch")))
+    step = jax.vmap(
+        lambda seed, *x: problem.results_and_grads(*x, dropout_seed=seed), (0, None, None)
+    )
+    with jax.set_mesh(mesh):
+        stacked = jax.device_get(
+            problem.backend.jit(step)(seeds, problem.inputs, problem.cotangents)
+        )
+    second = problem.replace(options=problem.options | {"dropout_seed": 6})
+    assert_accurate(second, {name: x[1] for name, x in stacked.items()})
+
+
 @backends.only(backends.GPU)
 @on_both_meshes
 def test_shard_map_on_one_gpu(backend, axis_type):

@@ -30,6 +30,16 @@ def _reshard(array: jax.Array, mesh: Any, split: Sequence[tuple[Any, ...]]) -> j
     )
 
 
+def _on_current_mesh(array: jax.Array) -> jax.Array:
+    """Under a vmap over an Explicit axis, JAX cannot reshape or reshard a gradient to a type that
+    names no mesh. A product, which XLA removes, puts the array on the mesh without doing either.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes and jax.typeof(array).sharding.mesh.empty:
+        return array * jnp.ones((), array.dtype)
+    return array
+
+
 def _shards(mesh: Any, names: tuple[Any, ...]) -> int:
     return math.prod(mesh.shape[name] for name in names)
 
@@ -73,7 +83,7 @@ def align_tokens(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[ja
 
     KV heads are repeated until each shard of the query heads has its own.
     """
-    tokens = (query, key, value)
+    tokens = tuple(map(_on_current_mesh, (query, key, value)))
     if not any(any(_split_of(array)) for array in tokens):
         return tokens
     head_shards = _shards(jax.typeof(query).sharding.mesh, _split_of(query)[-2])
