@@ -71,7 +71,7 @@ def compile_step(attend, inputs, others, output_grad):
 
 
 def assert_case_moves_no_tokens(case, device):
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     inputs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), case.input_shapes()
     )
@@ -98,7 +98,7 @@ def test_benchmark_cases_copy_no_tokens(case, h100s):
 
 @pytest.mark.cross_compiled
 def test_a_transpose_would_be_seen(h100s):
-    sharding = jax.sharding.SingleDeviceSharding(h100s[0])
+    sharding = jax.sharding.make_single_device_sharding(h100s[0])
     head_major = jax.ShapeDtypeStruct((2, 8, 512, 128), jnp.bfloat16, sharding=sharding)
 
     def attend(*arrays):
