@@ -33,10 +33,22 @@ def check_causal(backend, B, T, segments=False, **arguments):
 
 @each_option
 def test_many_tiles(backend, case):
-    """360 tiles of 128 queries and 180 of 128 keys, for about 132 multiprocessors."""
-    lengths = [264, 264, 0, 130, 257] * 6
+    """540 tiles of 128 queries and 270 of 128 keys: enough that no group of heads is split."""
+    lengths = [264, 264, 0, 130, 257] * 9
     padding = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths[::-1]}
     check_causal(backend, B=len(lengths), T=264, **padding, **case)
+
+
+@cases(
+    uneven_parts=dict(B=12, N=14, K=2),
+    uneven_parts_under_a_window=dict(B=12, N=14, K=2, local_window_size=(70, 0)),
+    uneven_parts_of_wide_heads=dict(B=8, N=14, K=2, D=192, Dv=136),
+    whole_groups_under_a_window=dict(B=34, N=6, K=2, local_window_size=(70, 0)),
+    whole_groups_of_wide_heads=dict(B=20, N=4, K=2, D=256),
+)
+def test_groups_of_heads_whole_or_split_among_blocks(backend, case):
+    """With under two key tiles for each of 132 multiprocessors, groups of 7 become 2, 2, 2, 1."""
+    check_causal(backend, T=392, bias="1NTS", alibi_slopes=True, **DROPOUT, **case)
 
 
 def test_many_tiles_of_a_shared_bias_gradient(backend):

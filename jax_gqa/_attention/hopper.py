@@ -77,12 +77,19 @@ def _workspaces(call: Call, layout: traits.Traits) -> dict[str, int]:
     group, queries = call.operands["query"].shape[-3:-1]
     tiles = group * -(-queries // layout.query_tile)
     channels = traits.padded_channels(layout.variant.head_dim)
-    return {
+    words = {
         "claimed": 1,
         "query_grad_sums": tiles * layout.query_tile * channels,
         "row_terms": tiles * layout.row_term_floats,
         "last_adders": tiles * _ADDERS_PER_TILE,
     }
+    if group > 1 and not layout.variant.reproducible:
+        # Lets the handler split a group among blocks, which then add in no fixed order.
+        keys = -(-call.operands["key"].shape[-2] // layout.key_tile) * layout.key_tile
+        words["key_grad_sums"] = keys * (
+            channels + traits.padded_channels(layout.variant.value_dim)
+        )
+    return words
 
 
 def build(layout: traits.Traits) -> compiler.Binary:
@@ -97,6 +104,7 @@ def plan(call: Call) -> Plan:
         "binary_key": binary.key,
         "target": binary.target,
         "tile_head_dim": np.int32(layout.variant.head_dim),
+        "tile_value_dim": np.int32(layout.variant.value_dim),
         **{name: np.int32(getattr(layout, name)) for name in _HANDLER_TRAITS},
     }
     return Plan(

@@ -13,6 +13,13 @@ u32 resident_blocks(const Program& program, u32 items) {
   return std::min(items, u32(program.multiprocessors()));
 }
 
+// An item of the backward pass takes a whole group of heads, unless that would leave too few items
+// to keep every multiprocessor busy.
+int heads_per_item(int group, i64 key_tiles, int multiprocessors) {
+  if (key_tiles >= 2 * multiprocessors) return group;
+  return divide_up(group, divide_up(3 * multiprocessors, key_tiles));
+}
+
 }  // namespace
 
 Program Forward::load(cuda::Stream stream, const CallFrame& frame) {
@@ -29,10 +36,10 @@ void Forward::launch(const Program& program, const CallFrame& frame) {
   params.output = call.output;
   params.sinks = static_cast<const float*>(call.sinks);
   params.schedule = builder.schedule(
-      shape.group, builder.query_tiles(),
-      kElementBytes * shape.keys * (shape.head_dim + shape.value_dim), program.multiprocessors());
+      1, builder.query_tiles(), kElementBytes * shape.keys * (shape.head_dim + shape.value_dim),
+      program.multiprocessors());
 
-  const u32 items = params.schedule.heads * params.schedule.tiles;
+  const u32 items = params.schedule.all_parts * params.schedule.tiles;
   const u32 blocks = resident_blocks(program, items);
   if (blocks < items) program.zero_word(params.schedule.claimed);
   program.launch(0, blocks, builder.threads, params);
@@ -58,23 +65,38 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   params.value_grad = call.value_grad;
   params.lse_grad = static_cast<const float*>(call.lse_grad);
   params.scale_grad = static_cast<float*>(call.scale_grad);
+
+  const i64 key_tiles = tile_count(shape.batch * shape.kv_heads, builder.key_tiles());
+  const int members = frame.has("key_grad_sums")
+                          ? heads_per_item(shape.group, key_tiles, program.multiprocessors())
+                          : shape.group;
   // For each channel of a query: the query, its output's gradient, and the float32 sum of dQ.
   params.schedule =
-      builder.schedule(1, builder.key_tiles(),
+      builder.schedule(members, builder.key_tiles(),
                        (2 * kElementBytes + 4) * shape.queries * shape.group * shape.head_dim,
                        program.multiprocessors());
 
   const i64 tiles = tile_count(shape.batch * shape.heads(), builder.query_tiles());
-  const i64 chunks = divide_up(frame.attribute<int32_t>("tile_head_dim"), kChunkChannels);
+  const auto chunked = [&](const char* channels) {
+    return divide_up(frame.attribute<int32_t>(channels), kChunkChannels) * kChunkChannels;
+  };
+  params.all_query_tiles = tiles;
   params.row_terms = builder.workspace<float>("row_terms", tiles * (3 * builder.query_tile + 4));
   params.query_grad_sums = builder.workspace<float>(
-      "query_grad_sums", tiles * builder.query_tile * chunks * kChunkChannels);
+      "query_grad_sums", tiles * builder.query_tile * chunked("tile_head_dim"));
   params.last_adders = builder.workspace<u32>("last_adders", tiles * kAddersPerTile);
+  i64 helper_blocks = tiles;
+  if (params.schedule.parts > 1) {
+    const i64 channels = chunked("tile_head_dim") + chunked("tile_value_dim");
+    params.key_grad_sums =
+        builder.workspace<float>("key_grad_sums", key_tiles * builder.key_tile * channels);
+    helper_blocks += key_tiles;
+  }
 
-  const u32 blocks = resident_blocks(program, params.schedule.heads * params.schedule.tiles);
-  program.launch(kPrepare, tiles, kHelperThreads, params);
+  const u32 blocks = resident_blocks(program, params.schedule.all_parts * params.schedule.tiles);
+  program.launch(kPrepare, helper_blocks, kHelperThreads, params);
   program.launch(kMain, blocks, builder.threads, params);
-  program.launch(kFinish, tiles, kHelperThreads, params);
+  program.launch(kFinish, helper_blocks, kHelperThreads, params);
 }
 
 Program ScoreGrad::load(cuda::Stream stream, const CallFrame& frame) {

@@ -70,13 +70,18 @@ TensorMap ParamsBuilder::bias_map() const {
 Schedule ParamsBuilder::schedule(int members, i64 tiles, i64 bytes_per_kv_head,
                                  int multiprocessors) const {
   const i64 kv_heads = shape_.batch * shape_.kv_heads;
-  tile_count(kv_heads * members, tiles);
+  const i64 parts = divide_up(shape_.group, members);
+  tile_count(kv_heads * parts, tiles);
   i64 most = (i64(frame_.attribute<int32_t>("section_megabytes")) << 20) / bytes_per_kv_head;
   // Long items hardly notice L2, but need enough short ones after them to even out the load.
-  if (tiles >= kTilesOfLongHead) most = std::max(most, 2 * multiprocessors / (members * tiles));
+  if (tiles >= kTilesOfLongHead) most = std::max(most, 2 * multiprocessors / (parts * tiles));
   // Equal sections, so that the last is no smaller than the others.
   const i64 sections = divide_up(kv_heads, std::max<i64>(most, 1));
-  return {u32(kv_heads * members), u32(tiles), u32(divide_up(kv_heads, sections) * members),
+  return {u32(parts),
+          u32(members),
+          u32(kv_heads * parts),
+          u32(divide_up(kv_heads, sections) * parts),
+          u32(tiles),
           workspace<u32>("claimed", 1)};
 }
 

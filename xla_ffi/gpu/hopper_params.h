@@ -33,7 +33,7 @@ class ParamsBuilder {
   TensorMap per_query_map(const Strided& array, int channels) const;
   TensorMap bias_map() const;  // empty if the kernel reads the bias in place
 
-  // An item is one of `tiles` tiles of one of a KV head's `members`. All the items of a KV head
+  // An item is one of `tiles` tiles, for `members` of a group's heads. All the items of a KV head
   // read the same `bytes_per_kv_head`.
   Schedule schedule(int members, i64 tiles, i64 bytes_per_kv_head, int multiprocessors) const;
 

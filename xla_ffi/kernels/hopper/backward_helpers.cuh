@@ -1,4 +1,5 @@
 // The kernels before and after the main backward kernel. A block takes one tile of queries.
+// If groups are split into parts, further blocks each take one tile of keys.
 #pragma once
 
 #include "backward_workspace.cuh"
@@ -40,11 +41,22 @@ JAX_GQA_INLINE float partial_dot(const Element* left, const Element* right, int 
   return sum;
 }
 
-// Works out the RowTerms, and zeroes the sums of dQ and the count of claimed work.
+template <class Sum>
+JAX_GQA_INLINE void zero_as_block(Sum* sum) {
+  JAX_GQA_UNROLL
+  for (int first = 0; first < sizeof(Sum) / 16; first += kHelperThreads) {
+    reinterpret_cast<float4*>(sum)[first + threadIdx.x] = {};
+  }
+}
+
+// Works out the RowTerms, and zeroes the sums and the count of claimed work.
 extern "C" __global__ void __launch_bounds__(kHelperThreads)
     jax_gqa_backward_prepare(const __grid_constant__ BackwardParams params) {
   const Problem& problem = params.problem;
   if (blockIdx.x == 0 && threadIdx.x == 0) *params.schedule.claimed = 0;
+  if (blockIdx.x >= params.all_query_tiles) {
+    return zero_as_block(key_grad_sum(params, blockIdx.x - params.all_query_tiles));
+  }
   const QueryTile tile(problem);
   if (!tile.visited) return;
 
@@ -66,11 +78,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     huge |= row_max[turn] != minus_infinity() && fabsf(row_max[turn]) > kHugeScore;
   }
 
-  float4* sums = reinterpret_cast<float4*>(query_grad_sum(params, blockIdx.x));
-  JAX_GQA_UNROLL
-  for (int first = 0; first < sizeof(QueryGradSum) / 16; first += kHelperThreads) {
-    sums[first + threadIdx.x] = {};
-  }
+  zero_as_block(query_grad_sum(params, blockIdx.x));
 
   huge = __syncthreads_or(huge);
   RowTerms& terms = *row_terms(params, blockIdx.x);
@@ -110,9 +118,41 @@ JAX_GQA_INLINE void write_scale_grads(const BackwardParams& params, const QueryT
   }
 }
 
-// Scales the sums of dQ and rounds them into the result.
+JAX_GQA_INLINE PackedFragment<kChunkChannels> rounded(const Slab& slab, float factor) {
+  PackedFragment<kChunkChannels> rows;
+  JAX_GQA_UNROLL
+  for (int group = 0; group < rows.kGroups; ++group) {
+    const float4 sum = __ldg(&slab.groups[group][lane()]);
+    rows.pair(group, 0) = pack(sum.x * factor, sum.y * factor);
+    rows.pair(group, 1) = pack(sum.z * factor, sum.w * factor);
+  }
+  return rows;
+}
+
+JAX_GQA_INLINE void write_key_grads(const BackwardParams& params, u32 flat_key_tile) {
+  const Problem& problem = params.problem;
+  const u32 flat_kv_head = flat_key_tile / params.schedule.tiles;
+  const int batch = flat_kv_head / problem.kv_heads, kv_head = flat_kv_head % problem.kv_heads;
+  constexpr int kAcross = kHeadChunks + kValueChunks;
+  for (int index = threadIdx.x / 32; index < kKeyTile / 16 * kAcross;
+       index += kHelperThreads / 32) {
+    const int chunk = index % kAcross;
+    const bool of_values = chunk >= kHeadChunks;
+    const Strided& array = of_values ? params.value_grad : params.key_grad;
+    const int channel = (of_values ? chunk - kHeadChunks : chunk) * kChunkChannels;
+    const int row = flat_key_tile % params.schedule.tiles * kKeyTile + index / kAcross * 16;
+    rounded(key_grad_sum(params, flat_key_tile)->slabs[index / kAcross][chunk], 1)
+        .store(array.row<Element>(batch, kv_head, row) + channel, array.row_stride,
+               problem.keys - row, (of_values ? problem.value_dim : problem.head_dim) - channel);
+  }
+}
+
+// Scales the sums and rounds them into the results.
 extern "C" __global__ void __launch_bounds__(kHelperThreads)
     jax_gqa_backward_finish(const __grid_constant__ BackwardParams params) {
+  if (blockIdx.x >= params.all_query_tiles) {
+    return write_key_grads(params, blockIdx.x - params.all_query_tiles);
+  }
   const Problem& problem = params.problem;
   const QueryTile tile(problem);
   const float factor = scale_of(problem, tile.flat_head / problem.group) * problem.dropout.rescale;
@@ -122,17 +162,9 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     const int chunk = index / kSlabsDown, channel = chunk * kChunkChannels;
     const int row = tile.first_row + index % kSlabsDown * 16;
     const Slab& slab = query_grad_sum(params, blockIdx.x)->slabs[chunk][index % kSlabsDown];
-    PackedFragment<kChunkChannels> rounded = {};
-    if (tile.visited) {
-      JAX_GQA_UNROLL
-      for (int group = 0; group < rounded.kGroups; ++group) {
-        const float4 sum = __ldg(&slab.groups[group][lane()]);
-        rounded.pair(group, 0) = pack(sum.x * factor, sum.y * factor);
-        rounded.pair(group, 1) = pack(sum.z * factor, sum.w * factor);
-      }
-    }
-    rounded.store(params.query_grad.row<Element>(tile.batch, tile.head, row) + channel,
-                  params.query_grad.row_stride, problem.queries - row, problem.head_dim - channel);
+    const auto rows = tile.visited ? rounded(slab, factor) : PackedFragment<kChunkChannels>{};
+    rows.store(params.query_grad.row<Element>(tile.batch, tile.head, row) + channel,
+               params.query_grad.row_stride, problem.queries - row, problem.head_dim - channel);
   }
   if (kTracedScale && threadIdx.x / 32 < kSlabsDown)
     write_scale_grads(params, tile, threadIdx.x / 32);

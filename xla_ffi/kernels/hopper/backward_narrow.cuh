@@ -42,10 +42,8 @@ class NarrowConsumer {
       shared_.key_pipe.release(item);
       last_target_.end_turn(params_, work, warp_);
 
-      write_key_rows(params_.value_grad, problem_, work, warp_row(), value_grad_, 1,
-                     problem_.value_dim);
-      write_key_rows(params_.key_grad, problem_, work, warp_row(), key_grad_,
-                     scale_of(problem_, work.flat_kv_head), problem_.head_dim);
+      write_key_rows</*kOfValues=*/true>(params_, work, warp_row(), value_grad_);
+      write_key_rows</*kOfValues=*/false>(params_, work, warp_row(), key_grad_);
     }
   }
 
@@ -67,14 +65,13 @@ class NarrowConsumer {
                              output_grads.over_channels());
     const RowTerms& terms = shared_.row_terms[stage];
     const ScoreRule rule(problem_, work, member, warp_row(), walk.block());
-    const BackwardMask::Flags flags = shared_.take_flags(step_, warp_row());
 
     finish_products<1>(scores);
     rule.cap(scores);
     if constexpr (kSoftcap) {
       // The cap's derivative is used up now, as there are no registers to keep it in.
       finish_products<0>(weight_grads);
-      terms.centre(weight_grads, flags);
+      terms.centre(weight_grads, shared_.read_flags(step_, warp_row()));
       weight_grads.for_each([&](float& x, int group, int half, int odd) {
         x *= rule.cap_derivative(scores.at(group, half, odd));
       });
@@ -91,6 +88,8 @@ class NarrowConsumer {
     scores.pin();
     // Waiting here also stops the assembler from lifting the next wait above the exponentials.
     auto& shared_score_grads = shared_.score_grads[shared_.score_pipe.acquire(step_)];
+    const BackwardMask::Flags flags = shared_.read_flags(step_, warp_row());
+    shared_.release_flags(step_);
     finish_products<0>(weight_grads);
     differentiate(scores, weight_grads, terms, flags);
     kept_weights = scores.packed();

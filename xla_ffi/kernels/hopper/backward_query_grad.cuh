@@ -6,12 +6,6 @@
 
 namespace jax_gqa {
 
-JAX_GQA_INLINE void add_to_global(float4* sum, const float* terms) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(sum), "f"(terms[0]),
-               "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
-               : "memory");
-}
-
 JAX_GQA_INLINE void wait_until_equal(const u32* word, u32 value) {
   asm volatile(
       "{.reg .pred done; .reg .b32 seen;"
@@ -81,11 +75,7 @@ class QueryGradPiece {
 
   // `slab` is 4 * piece + the warp's place in its warpgroup.
   JAX_GQA_INLINE void add_to(const BackwardParams& params, QueryGradTarget target, int slab) {
-    Slab& sum = (&query_grad_sum(params, target.flat_tile)->slabs[0][0])[slab];
-    JAX_GQA_UNROLL
-    for (int group = 0; group < part_.kGroups; ++group) {
-      add_to_global(&sum.groups[group][lane()], &part_.at(group, 0, 0));
-    }
+    add_fragment(&query_grad_sum(params, target.flat_tile)->slabs[0][0] + slab, part_);
   }
 
  private:

@@ -44,48 +44,58 @@ struct BackwardShared {
   }
 
   // The dropout flags of a warp's 16 keys.
-  JAX_GQA_INLINE BackwardMask::Flags take_flags(u32 step, int warp_row) {
-    BackwardMask::Flags flags = {};
-    if constexpr (kDropout) {
-      flags = masks[mask_pipe.wait(step)].read(warp_row);
-      mask_pipe.release(step);
-    }
-    return flags;
+  JAX_GQA_INLINE BackwardMask::Flags read_flags(u32 step, int warp_row) {
+    if constexpr (kDropout) return masks[mask_pipe.wait(step)].read(warp_row);
+    return {};
+  }
+
+  JAX_GQA_INLINE void release_flags(u32 step) {
+    if constexpr (kDropout) mask_pipe.release(step);
   }
 };
 
-// Calls visit(walk, head within the group) for each step of an item, in an order that brings the
+// Calls visit(walk, head within the item's) for each step of an item, in an order that brings the
 // running blocks to the same queries at nearly the same time, while L2 holds them. Under a causal
 // mask all start at the last tile of queries, and stay together by taking each tile's heads in
 // turn. Under a window each starts further on, and trails the least by finishing a head first.
 template <class Visit>
 JAX_GQA_INLINE void for_each_step(const Work& work, const Problem& problem, Visit visit) {
   const Bounds& bounds = work.bounds;
-  const bool head_by_head = uniform(int(bounds.high - bounds.low <= bounds.keys / 2));
+  const bool head_by_head = uniform(int(bounds.high - bounds.low <= bounds.keys - bounds.keys / 4));
+  const int members = uniform(work.members);
   BlockWalk walk(work);
 #pragma unroll 1
   for (int member = 0;;) {
     visit(walk, member);
     if (!head_by_head) {
-      if (++member < problem.group) continue;
+      if (++member < members) continue;
       member = 0;
     }
     if (walk.advance(problem, work)) continue;
-    if (!head_by_head || ++member == problem.group) break;
+    if (!head_by_head || ++member == members) break;
     walk = BlockWalk(work);
   }
 }
 
-// Writes a warp's 16 rows of dK or dV straight from registers, so the next keys can load meanwhile.
-template <int kChannels>
-JAX_GQA_INLINE void write_key_rows(const Strided& array, const Problem& problem, const Work& work,
-                                   int warp_row, Fragment<kChannels>& grad, float factor,
-                                   int channels) {
+// Writes a warp's 16 rows of dV, or of dK, straight from registers, so that the next keys can load
+// meanwhile. If other items have other heads of the group, it adds to their sum instead.
+template <bool kOfValues, int kChannels>
+JAX_GQA_INLINE void write_key_rows(const BackwardParams& params, const Work& work, int warp_row,
+                                   Fragment<kChannels>& grad) {
+  const Problem& problem = params.problem;
+  const float factor =
+      (kOfValues ? 1 : scale_of(problem, work.flat_kv_head)) * problem.dropout.rescale;
+  grad.scale_rows({factor, factor});
+  if (params.schedule.parts > 1) {
+    KeyGradSum& sum =
+        *key_grad_sum(params, work.flat_kv_head * params.schedule.tiles + work.tile());
+    add_fragment(&sum.slabs[warp_row / 16][kOfValues ? kHeadChunks : 0], grad);
+    return;
+  }
+  const Strided& array = kOfValues ? params.value_grad : params.key_grad;
   const int row = work.first_row + warp_row;
-  const float rescaled = factor * problem.dropout.rescale;
-  grad.scale_rows({rescaled, rescaled});
   grad.packed().store(array.row<Element>(work.batch, work.kv_head, row), array.row_stride,
-                      problem.keys - row, channels);
+                      problem.keys - row, kOfValues ? problem.value_dim : problem.head_dim);
 }
 
 }  // namespace jax_gqa

@@ -32,13 +32,7 @@ class WideConsumer {
       });
       add_last_query_grad(work, last_target);
       shared_.key_pipe.release(item);
-      if constexpr (kOwnsValues) {
-        write_key_rows(params_.value_grad, problem_, work, warp_row(), grad_, 1,
-                       problem_.value_dim);
-      } else {
-        write_key_rows(params_.key_grad, problem_, work, warp_row(), grad_,
-                       scale_of(problem_, work.flat_kv_head), problem_.head_dim);
-      }
+      write_key_rows<kOwnsValues>(params_, work, warp_row(), grad_);
     }
   }
 
@@ -52,7 +46,8 @@ class WideConsumer {
     start_product<kHeadDim>(scores, shared_.keys.over_channels(),
                             shared_.queries[stage].over_channels());
     const ScoreRule rule(problem_, work, member, warp_row(), walk.block());
-    const BackwardMask::Flags flags = shared_.take_flags(step_, warp_row());
+    const BackwardMask::Flags flags = shared_.read_flags(step_, warp_row());
+    shared_.release_flags(step_);
     finish_products<0>(scores);
     rule.cap(scores);
     const Scores capped = scores;
@@ -91,7 +86,8 @@ class WideConsumer {
     Scores grads;
     const auto& output_grads = shared_.output_grads[shared_.output_grad_pipe.wait(step_)];
     start_product<kValueDim>(grads, shared_.values.over_channels(), output_grads.over_channels());
-    const BackwardMask::Flags flags = shared_.take_flags(step_, warp_row());
+    const BackwardMask::Flags flags = shared_.read_flags(step_, warp_row());
+    shared_.release_flags(step_);
     const u32 stage = shared_.query_pipe.wait(step_);
     finish_products<0>(grads);
     shared_.output_grad_pipe.release(step_);

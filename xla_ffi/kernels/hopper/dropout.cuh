@@ -110,7 +110,7 @@ class BackwardMask {
     JAX_GQA_INLINE void for_each(Visit visit) const {
       JAX_GQA_UNROLL
       for (int i = 0; i < 8 * kDraws; ++i) {
-        const int draw = i % 4 + i / 32 * 4, half = i / 4 % 2, byte = i / 8 % 4;
+        const int draw = i % kDraws, half = i / kDraws % 2, byte = i / kDraws / 2;
         const bool kept = !kDropout || (words[half] >> (8 * byte + 8 - kDraws + draw) & 1);
         visit(kept, draw / 2 * 4 + (byte & 2) + draw % 2, half, byte % 2);
       }

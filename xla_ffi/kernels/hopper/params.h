@@ -54,12 +54,13 @@ struct Problem {
   float* log_sum;
 };
 
-// An item of work is one tile of one head. Items are handed out longest first within sections of
-// heads that fit in L2 together.
+// An item of work is one tile of one part of a KV head's group of query heads. Items are handed out
+// longest first, within sections of KV heads that fit in L2 together.
 struct Schedule {
-  u32 heads;  // over the whole batch
-  u32 tiles;  // for each head
-  u32 section_heads;
+  u32 parts;    // of each group
+  u32 members;  // query heads in a part; the last part may have fewer
+  u32 all_parts, section_parts;
+  u32 tiles;     // for each part
   u32* claimed;  // starts at 0; unused if there is a block for every item
 };
 
@@ -78,7 +79,9 @@ struct BackwardParams {
   Strided query, output, output_grad, query_grad, key_grad, value_grad;
   const float* lse_grad;  // or null
   float* scale_grad;
-  // All are [batch, head, query tile, ...]; see backward_workspace.cuh.
+  // See backward_workspace.cuh.
+  u32 all_query_tiles;
+  float* key_grad_sums;
   float* row_terms;
   float* query_grad_sums;
   u32* last_adders;

@@ -45,26 +45,27 @@ class WorkRing {
     // Items then wait for earlier ones, so those must belong to blocks that are running.
     if constexpr (kReproducible) return atomicAdd(schedule.claimed, 1);
     if (first) return blockIdx.x;
-    if (schedule.heads * schedule.tiles <= gridDim.x) return gridDim.x;
+    if (schedule.all_parts * schedule.tiles <= gridDim.x) return gridDim.x;
     return gridDim.x + atomicAdd(schedule.claimed, 1);
   }
 
   JAX_GQA_INLINE static void describe(Work& work, const Problem& problem, const Schedule& schedule,
                                       u32 item) {
-    if (item >= schedule.heads * schedule.tiles) {
+    if (item >= schedule.all_parts * schedule.tiles) {
       work.blocks.end = kNoMore;
       return;
     }
-    const u32 first_head =
-        item / (schedule.section_heads * schedule.tiles) * schedule.section_heads;
-    const u32 heads = min(schedule.section_heads, schedule.heads - first_head);
-    const u32 in_section = item - first_head * schedule.tiles;
-    const u32 head = first_head + in_section % heads, rank = in_section / heads;
+    const u32 first = item / (schedule.section_parts * schedule.tiles) * schedule.section_parts;
+    const u32 parts = min(schedule.section_parts, schedule.all_parts - first);
+    const u32 in_section = item - first * schedule.tiles;
+    const u32 part = first + in_section % parts, rank = in_section / parts;
     // Under a causal mask the first keys, and the last queries, have the most to do.
     if constexpr (kKeysAreRows) {
-      work.describe(problem, head * problem.group, rank);
+      const u32 first_member = part % schedule.parts * schedule.members;
+      work.members = min(schedule.members, problem.group - first_member);
+      work.describe(problem, part / schedule.parts * problem.group + first_member, rank);
     } else {
-      work.describe(problem, head, schedule.tiles - 1 - rank);
+      work.describe(problem, part, schedule.tiles - 1 - rank);  // each head is a part
     }
   }
 

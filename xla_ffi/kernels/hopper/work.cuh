@@ -24,7 +24,7 @@ struct alignas(16) Work {
   int first_row;
   int batch;
   int kv_head;
-  int head;  // in the backward pass, the first of the group
+  int head, members;  // `members` query heads from `head` on
   u32 flat_kv_head, flat_head;
   u32 bias_slice, mask_slice;
   SegmentWindow window;  // from the last block down
