@@ -121,3 +121,13 @@ def test_ids_of_any_integer_type(backend, values):
     check(problem)
     as_constants = backend.jit(problem.results_and_grads)(problem.inputs, problem.cotangents)
     assert_accurate(problem, {name: np.asarray(array) for name, array in as_constants.items()})
+
+
+@one_of_each
+def test_infinite_padding_does_not_change_how_a_large_softcap_is_computed(backend):
+    ids = segment_ids([(0, 5), (-1, 3), (0, 122)], [(0, 129), (-1, 1)])
+    problem = make(backend, query_segment_ids=ids, softcap=1e9)
+    for name in ("query", "key"):
+        problem.inputs[name][ids < 0] = 0
+        problem.inputs[name][ids < 0, :, 0] = np.inf  # only one, so that products are not NaN
+    check(problem)

@@ -30,7 +30,9 @@ struct AttentionShape {
 //
 // A row's log-sum-exp is row_max + log_sum, sink included. They are kept apart because the sum
 // loses log_sum when scores are huge. row_max may lag the true maximum by a few units. A row that
-// sees no key has row_max = -inf and log_sum = 0, sink or not.
+// sees no key has row_max = -inf and log_sum = 0, sink or not. In a ring, the output and statistics
+// that the backward pass gets cover more keys than the call has, so a finite row_max does not mean
+// that the row sees one of them.
 struct AttentionInputs {
   ffi::DataType type;
   AttentionShape shape;

@@ -1,7 +1,9 @@
 """Chooses and compiles the Hopper kernel for a call."""
 
 import functools
+import math
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -13,6 +15,7 @@ from jax_gqa._runtime.errors import NoKernelError
 # Outside this range, 0 and below included, the largest product need not be the largest score.
 _FOLDABLE_SCALES = (2.0**-60, 2.0**60)
 _ADDERS_PER_TILE = 8
+_PLENTY_OF_TILES = 2 * 132  # two for each multiprocessor of the largest card
 _HANDLER_TRAITS = (
     "threads",
     "shared_bytes",
@@ -70,6 +73,13 @@ def _variant(call: Call) -> traits.Variant:
     )
 
 
+def _may_lack_work(call: Call, layout: traits.Traits) -> bool:
+    """Whether a device may get few tiles of keys. Only the handler sees a device's own shapes."""
+    *leading, keys, _ = call.operands["key"].shape
+    heads = math.prod(size for size in leading if isinstance(size, int))
+    return max(heads // jax.device_count(), 1) * keys < _PLENTY_OF_TILES * layout.key_tile
+
+
 def _workspaces(call: Call, layout: traits.Traits) -> dict[str, int]:
     """32-bit words for each KV head."""
     if call.kind != "backward":
@@ -83,7 +93,7 @@ def _workspaces(call: Call, layout: traits.Traits) -> dict[str, int]:
         "row_terms": tiles * layout.row_term_floats,
         "last_adders": tiles * _ADDERS_PER_TILE,
     }
-    if group > 1 and not layout.variant.reproducible:
+    if group > 1 and not layout.variant.reproducible and _may_lack_work(call, layout):
         # Lets the handler split a group among blocks, which then add in no fixed order.
         keys = -(-call.operands["key"].shape[-2] // layout.key_tile) * layout.key_tile
         words["key_grad_sums"] = keys * (

@@ -1,6 +1,6 @@
 """How a Hopper kernel is laid out: tiles, warps, stages, registers and shared memory.
 
-Every field reaches the kernel as a constant (`key_tile` as `kKeyTile`), and the kernel asserts
+The fields reach the kernel as constants (`key_tile` as `kKeyTile`), and the kernel asserts
 that its shared memory has the size worked out here. layouts.py chooses the values.
 """
 

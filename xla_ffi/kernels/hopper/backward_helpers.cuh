@@ -105,7 +105,7 @@ JAX_GQA_INLINE void write_scale_grads(const BackwardParams& params, const QueryT
     const int row = tile.first_row + 16 * slab_row + fragment_row(half);
     const i64 flat_row = i64(tile.flat_head) * problem.queries + row;
     float share = 0;
-    if (row < problem.queries && problem.row_max[flat_row] != minus_infinity()) {
+    if (tile.visited && row < problem.queries && problem.row_max[flat_row] != minus_infinity()) {
       const Element* query = params.query.row<Element>(tile.batch, tile.head, row);
       for (int group = 0; group < problem.head_dim / 8; ++group) {
         const float4 sums = sum.slabs[group / 8][slab_row].groups[group % 8][lane()];

@@ -22,26 +22,38 @@ JAX_GQA_INLINE float fast_reciprocal(float x) {
   return inverse;
 }
 
-// x = tanh(factor * x), to about 1e-7. The hardware's tanh is off by up to 5e-4, which a cap of 50
-// would turn into 2% of a weight.
+// condition ? a : b, never as a branch.
+JAX_GQA_INLINE float select(bool condition, float a, float b) {
+  float chosen;
+  asm("slct.f32.s32 %0, %1, %2, %3;" : "=f"(chosen) : "f"(a), "f"(b), "r"(condition ? 0 : -1));
+  return chosen;
+}
+
+// tanh(y) for |y| up to kSeriesLimit, by a minimax fit with a relative error of 1e-7.
+constexpr float kSeriesLimit = 0.6f;
+JAX_GQA_INLINE float tanh_series(float y) {
+  const float square = y * y;
+  float series = fmaf(0.0156126265f, square, -0.0522118027f);
+  series = fmaf(fmaf(series, square, 0.133131166f), square, -0.333325975f);
+  return y * fmaf(series, square, 1);
+}
+
+// x = tanh(factor * x). The hardware's tanh is off by up to 5e-4, which a cap of 50 would turn into
+// 2% of a weight. Most blocks need only the series, and leave the exponential unit to the softmax.
 template <int kColumns>
 JAX_GQA_INLINE void tanh_of_scaled(Fragment<kColumns>& fragment, float factor) {
   float largest[2] = {};
   fragment.for_each(
       [&](float& x, int, int half, int) { largest[half] = fmaxf(largest[half], fabsf(x)); });
-  if (__any_sync(kAllLanes, fmaxf(largest[0], largest[1]) * fabsf(factor) > 0.6f)) {
-    const float exponent = 2 * kLog2E * factor;
+  if (__any_sync(kAllLanes, fmaxf(largest[0], largest[1]) * fabsf(factor) > kSeriesLimit)) {
+    // This form cancels near 0, so small arguments keep the series, whatever lies beside them.
     fragment.for_each([&](float& x, int, int, int) {
-      x = fmaf(-2, fast_reciprocal(1 + fast_exp2(x * exponent)), 1);
+      const float y = x * factor;
+      const float far = fmaf(-2, fast_reciprocal(1 + fast_exp2(2 * kLog2E * y)), 1);
+      x = select(fabsf(y) > kSeriesLimit, far, tanh_series(y));
     });
   } else {
-    // A minimax fit on [-0.6, 0.6]. It leaves the special-function unit to the softmax.
-    fragment.for_each([&](float& x, int, int, int) {
-      const float y = x * factor, square = y * y;
-      float series = fmaf(0.0156126265f, square, -0.0522118027f);
-      series = fmaf(fmaf(series, square, 0.133131166f), square, -0.333325975f);
-      x = y * fmaf(series, square, 1);
-    });
+    fragment.for_each([&](float& x, int, int, int) { x = tanh_series(x * factor); });
   }
 }
 

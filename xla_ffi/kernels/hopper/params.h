@@ -61,7 +61,7 @@ struct Schedule {
   u32 members;  // query heads in a part; the last part may have fewer
   u32 all_parts, section_parts;
   u32 tiles;     // for each part
-  u32* claimed;  // starts at 0; unused if there is a block for every item
+  u32* claimed;  // starts at 0, unless the forward pass has a block for every item
 };
 
 struct ForwardParams {
