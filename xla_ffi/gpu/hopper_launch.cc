@@ -15,9 +15,14 @@ u32 resident_blocks(const Program& program, u32 items) {
 
 // An item of the backward pass takes a whole group of heads, unless that would leave too few items
 // to keep every multiprocessor busy.
-int heads_per_item(int group, i64 key_tiles, int multiprocessors) {
+int heads_per_item(int group, i64 key_tiles, i64 query_tiles, int multiprocessors) {
   if (key_tiles >= 2 * multiprocessors) return group;
-  return divide_up(group, divide_up(3 * multiprocessors, key_tiles));
+  const auto heads_for = [&](i64 items_each) {
+    return divide_up(group, divide_up(items_each * multiprocessors, key_tiles));
+  };
+  // Three items for each are needed. Eight allow several sections, and pay while items stay long.
+  constexpr i64 kStepsOfLongItem = 128;
+  return std::clamp(divide_up(kStepsOfLongItem, query_tiles), heads_for(8), heads_for(3));
 }
 
 }  // namespace
@@ -35,9 +40,7 @@ void Forward::launch(const Program& program, const CallFrame& frame) {
   params.bias_map = builder.bias_map();
   params.output = call.output;
   params.sinks = static_cast<const float*>(call.sinks);
-  params.schedule = builder.schedule(
-      1, builder.query_tiles(), kElementBytes * shape.keys * (shape.head_dim + shape.value_dim),
-      program.multiprocessors());
+  params.schedule = builder.schedule(1, program.multiprocessors());
 
   const u32 items = params.schedule.all_parts * params.schedule.tiles;
   const u32 blocks = resident_blocks(program, items);
@@ -67,14 +70,12 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   params.scale_grad = static_cast<float*>(call.scale_grad);
 
   const i64 key_tiles = tile_count(shape.batch * shape.kv_heads, builder.key_tiles());
-  const int members = frame.has("key_grad_sums")
-                          ? heads_per_item(shape.group, key_tiles, program.multiprocessors())
-                          : shape.group;
-  // For each channel of a query: the query, its output's gradient, and the float32 sum of dQ.
-  params.schedule =
-      builder.schedule(members, builder.key_tiles(),
-                       (2 * kElementBytes + 4) * shape.queries * shape.group * shape.head_dim,
-                       program.multiprocessors());
+  const int multiprocessors = program.multiprocessors();
+  const int members =
+      frame.has("key_grad_sums")
+          ? heads_per_item(shape.group, key_tiles, builder.query_tiles(), multiprocessors)
+          : shape.group;
+  params.schedule = builder.schedule(members, multiprocessors);
 
   const i64 tiles = tile_count(shape.batch * shape.heads(), builder.query_tiles());
   const auto chunked = [&](const char* channels) {

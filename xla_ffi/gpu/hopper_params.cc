@@ -67,20 +67,28 @@ TensorMap ParamsBuilder::bias_map() const {
                     bias.columns, keys_are_rows_ ? query_tile : 64);
 }
 
-Schedule ParamsBuilder::schedule(int members, i64 tiles, i64 bytes_per_kv_head,
-                                 int multiprocessors) const {
-  const i64 kv_heads = shape_.batch * shape_.kv_heads;
+Schedule ParamsBuilder::schedule(int members, int multiprocessors) const {
   const i64 parts = divide_up(shape_.group, members);
-  tile_count(kv_heads * parts, tiles);
-  i64 most = (i64(frame_.attribute<int32_t>("section_megabytes")) << 20) / bytes_per_kv_head;
+  const i64 all_parts = shape_.batch * shape_.kv_heads * parts;
+  const i64 tiles = keys_are_rows_ ? key_tiles() : query_tiles();
+  tile_count(all_parts, tiles);
+
+  // A section is made of units whose items all use the same memory. Forward, that is a KV head's
+  // keys and values; backward, a part's queries, output gradients and float32 sums of dQ.
+  const i64 unit_parts = keys_are_rows_ ? 1 : parts, units = all_parts / unit_parts;
+  const i64 channels = shape_.head_dim + shape_.value_dim;
+  const i64 unit_bytes = keys_are_rows_ ? i64(members) * shape_.queries *
+                                              (kElementBytes * channels + 4 * shape_.head_dim)
+                                        : kElementBytes * shape_.keys * channels;
+  i64 most = (i64(frame_.attribute<int32_t>("section_megabytes")) << 20) / unit_bytes;
   // Long items hardly notice L2, but need enough short ones after them to even out the load.
-  if (tiles >= kTilesOfLongHead) most = std::max(most, 2 * multiprocessors / (parts * tiles));
-  // Equal sections, so that the last is no smaller than the others.
-  const i64 sections = divide_up(kv_heads, std::max<i64>(most, 1));
+  if (tiles >= kTilesOfLongHead) most = std::max(most, 2 * multiprocessors / (unit_parts * tiles));
+  const i64 section_parts = std::clamp<i64>(most, 1, units) * unit_parts;
   return {u32(parts),
           u32(members),
-          u32(kv_heads * parts),
-          u32(divide_up(kv_heads, sections) * parts),
+          u32(all_parts),
+          u32(section_parts),
+          u32(all_parts % section_parts),
           u32(tiles),
           workspace<u32>("claimed", 1)};
 }

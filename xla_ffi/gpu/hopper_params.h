@@ -33,9 +33,8 @@ class ParamsBuilder {
   TensorMap per_query_map(const Strided& array, int channels) const;
   TensorMap bias_map() const;  // empty if the kernel reads the bias in place
 
-  // An item is one of `tiles` tiles, for `members` of a group's heads. All the items of a KV head
-  // read the same `bytes_per_kv_head`.
-  Schedule schedule(int members, i64 tiles, i64 bytes_per_kv_head, int multiprocessors) const;
+  // An item takes one tile of `members` of a group's heads.
+  Schedule schedule(int members, int multiprocessors) const;
 
   template <class Word>
   Word* workspace(const char* name, i64 words) const {

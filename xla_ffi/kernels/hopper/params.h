@@ -55,13 +55,14 @@ struct Problem {
 };
 
 // An item of work is one tile of one part of a KV head's group of query heads. Items are handed out
-// longest first, within sections of KV heads that fit in L2 together.
+// longest first, within sections of parts that fit in L2 together.
 struct Schedule {
   u32 parts;    // of each group
   u32 members;  // query heads in a part; the last part may have fewer
   u32 all_parts, section_parts;
-  u32 tiles;     // for each part
-  u32* claimed;  // starts at 0, unless the forward pass has a block for every item
+  u32 odd_parts;  // a short section, which goes first because it could not even out its own load
+  u32 tiles;      // for each part
+  u32* claimed;   // starts at 0, unless the forward pass has a block for every item
 };
 
 struct ForwardParams {

@@ -55,8 +55,12 @@ class WorkRing {
       work.blocks.end = kNoMore;
       return;
     }
-    const u32 first = item / (schedule.section_parts * schedule.tiles) * schedule.section_parts;
-    const u32 parts = min(schedule.section_parts, schedule.all_parts - first);
+    u32 first = 0, parts = schedule.odd_parts;  // of the item's section
+    if (item >= parts * schedule.tiles) {
+      const u32 section = (item / schedule.tiles - parts) / schedule.section_parts;
+      first = parts + section * schedule.section_parts;
+      parts = schedule.section_parts;
+    }
     const u32 in_section = item - first * schedule.tiles;
     const u32 part = first + in_section % parts, rank = in_section / parts;
     // Under a causal mask the first keys, and the last queries, have the most to do.
