@@ -30,3 +30,4 @@ __all__ = [
 ]
 
 _native_loader.register_if_usable()
+del pkgutil

@@ -104,7 +104,6 @@ def test_bad_argument_is_named(error, arguments, text):
     [
         ("is_causal", True),
         ("return_residual", True),
-        ("local_window_size", 3),
         ("dropout_rate", 0.1),
         ("softcap", 30.0),
         ("reproducible", True),

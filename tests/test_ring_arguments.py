@@ -38,6 +38,21 @@ def test_zigzag_of_positions_that_are_then_sharded(axis_type):
 
 
 @pytest.mark.parametrize("order", [jax_gqa.zigzag, jax_gqa.unzigzag])
+def test_zigzag_keeps_an_explicit_split_of_the_tokens(order):
+    mesh = jax.make_mesh((2, 4), ("b", "t"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    whole = np.arange(32, dtype=np.float32).reshape(2, 16)
+    split = jax.device_put(whole, jax.NamedSharding(mesh, jax.P("b", "t")))
+    results = [order(split, 4)]
+    with jax.set_mesh(mesh):
+        ordered, pull_back = jax.vjp(jax.jit(lambda x: order(x, 4)), split)
+        results += [ordered, jax.vmap(lambda row: order(row, 4, axis=0))(split)]
+        np.testing.assert_array_equal(pull_back(ordered)[0], whole)
+    for result in results:
+        assert result.sharding == split.sharding
+        np.testing.assert_array_equal(result, order(whole, 4))
+
+
+@pytest.mark.parametrize("order", [jax_gqa.zigzag, jax_gqa.unzigzag])
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -88,6 +103,7 @@ DROPOUT = {"dropout_rate": 0.1, "dropout_seed": 0}
         (32, {"layout": "striped"}, "layout must be 'contiguous' or 'zigzag'; got 'striped'"),
         (32, {"axis_name": "other"}, "axis_name must name the axis .* got 'other'"),
         (32, {"axis_name": None}, "axis_name must name the axis .* got None"),
+        (32, {"axis_name": 0}, "axis_name must name the axis .* got 0"),
         (32, {"axis_name": ()}, "axis_name must name the axis"),
         (32, {"axis_name": ("tokens", "tokens")}, "each axis only once"),
         (32, {"batch_axis_name": "tokens"}, "each axis only once"),
@@ -105,3 +121,32 @@ def test_refuses(tokens, options, message):
     shards = jax.ShapeDtypeStruct((2, 1, tokens, 1, 8), np.float32)
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(jax.vmap(attend, axis_name="tokens"), shards)
+
+
+def trace_ring(mesh_shape, check_vma=True, **specs):
+    axes = ("outer", "inner")
+    mesh = jax.make_mesh(mesh_shape, axes, (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    split = jax.P(None, axes)
+    ring = jax.shard_map(
+        lambda *arrays: jax_gqa.ring_attention(*arrays, axis_name=axes),
+        mesh=mesh,
+        in_specs=tuple(specs.get(name, split) for name in ("query", "key", "value")),
+        out_specs=split,
+        check_vma=check_vma,
+    )
+    # Every shard gets 4 tokens of each array, however it is split.
+    lengths = {split: 4 * mesh.size, jax.P(None, "outer"): 4 * mesh_shape[0], jax.P(): 4}
+    tokens = [lengths[specs.get(name, split)] for name in ("query", "key", "value")]
+    return jax.eval_shape(ring, *(np.ones((1, n, 1, 8), np.float32) for n in tokens))
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value"])
+@pytest.mark.parametrize(("spec", "axis"), [(jax.P(), "outer"), (jax.P(None, "outer"), "inner")])
+def test_refuses_an_array_that_is_not_split_over_the_ring(name, spec, axis):
+    with pytest.raises(ValueError, match=f"^{name} must be split .* axis_name '{axis}'"):
+        trace_ring((2, 2), **{name: spec})
+
+
+def test_an_axis_of_one_shard_or_an_untracked_one_need_not_split():
+    assert trace_ring((2, 1), key=jax.P(None, "outer")).shape == (1, 8, 1, 8)
+    assert trace_ring((2, 2), check_vma=False, key=jax.P()).shape == (1, 16, 1, 8)

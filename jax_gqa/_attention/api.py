@@ -35,7 +35,7 @@ def attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     implementation: Literal["native", "cudnn", "xla"] | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
@@ -67,14 +67,15 @@ def attention(
         query: [B, T, N, D], with any number of batch axes.
         key: [B, S, K, D]. N is a multiple of K, and head n reads KV head n // (N / K).
         value: [B, S, K, Dv].
-        bias: Floats broadcastable to [B, N, T, S]. -inf hides a key. It has a gradient.
+        bias: Numbers broadcastable to [B, N, T, S]. -inf hides a key. It has a gradient.
         mask: Bools broadcastable to [B, N, T, S], True where a key is visible.
         scale: Defaults to 1 / sqrt(D). If traced, it has a gradient.
         is_causal: Query i sees key j only if j <= i + query_offset.
         query_seq_lengths: [B]. Later rows are padding, and may hold anything.
         key_value_seq_lengths: [B]. Later keys and values are padding, and may hold anything.
         local_window_size: (left, right) or one int for both. With p = i + query_offset, query i
-            sees p - left <= j <= p + right. None leaves a side unbounded.
+            sees p - left <= j <= p + right. None, not -1, leaves a side unbounded. A side may be
+            a traced integer.
         implementation: None runs a native kernel, or plain JAX with a `FallbackWarning`.
             "native" (or "cudnn") raises instead. "xla" is plain JAX, and allows forward mode.
         return_residual: Also return the log-sum-exp of the scores, [B, T, N], in float32
@@ -120,6 +121,7 @@ def attention(
     tables: dict[str, arguments.AnyArray] = {}
     # Tables with a gradient get their full size only once they are split like the keys.
     one_sequence = dataclasses.replace(sizes, batch=(1,) * len(sizes.batch))
+    scale = score_terms.scalar_scale(scale)
     if isinstance(scale, jax.core.Tracer):
         one_head = dataclasses.replace(one_sequence, kv_heads=1)
         tables["scale"] = score_terms.scale_table(cast(jax.Array, scale), one_head, wide)

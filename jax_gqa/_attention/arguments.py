@@ -13,9 +13,11 @@ import numpy as np
 
 # NumPy while the values are known, so that they become constants and cost no device work.
 AnyArray = np.ndarray | jax.Array
+WindowSide = int | jax.Array | None
 
 _FLOAT_TYPES = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 MAX_LENGTH = 2**29  # the kernels add two lengths in 32 bits
+_DIGIT_BITS = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,14 @@ def describe(value: Any) -> str:
     return repr(value) if len(repr(value)) < 60 else f"a {type(value).__name__}"
 
 
+def unwrapped(value: Any) -> Any:
+    """The array inside an object that stands for one, such as Flax's `nnx.Param`."""
+    unwrap = getattr(value, "__jax_array__", None)
+    return value if unwrap is None else unwrap()
+
+
 def float_array(name: str, value: Any) -> jax.Array:
+    value = unwrapped(value)
     if not isinstance(value, np.ndarray | jax.Array) or value.dtype not in _FLOAT_TYPES:
         raise TypeError(
             f"{name} must be a JAX or NumPy array of bfloat16, float16, float32 or float64; "
@@ -73,6 +82,7 @@ def _from_list(value: Any) -> Any:
 
 def array_of(name: str, value: Any, what: str, *kinds: type) -> AnyArray:
     """An array, a scalar or nested lists, whose type is among `kinds`."""
+    value = unwrapped(value)
     array = np.asarray(value) if isinstance(value, numbers.Real | np.generic) else _from_list(value)
     if not isinstance(array, np.ndarray | jax.Array) or not any(
         jnp.issubdtype(array.dtype, kind) for kind in kinds
@@ -85,6 +95,13 @@ def sizes_of(query: jax.Array, key: jax.Array, value: jax.Array) -> Sizes:
     """The sizes of a call, if the three arrays fit together."""
     if query.ndim < 3:
         raise ValueError(f"query must have shape [..., T, N, D]; got {query.shape}")
+    for name, array in (("query", query), ("key", key), ("value", value)):
+        if any(map(jax.export.is_symbolic_dim, array.shape[-3:])):
+            raise ValueError(
+                f"{name} must have a fixed length, head count and head size, because only batch "
+                f"axes may be symbolic; got shape {array.shape}. Export for a padded length, and "
+                "pass the true lengths"
+            )
     *batch, queries, heads, head_dim = query.shape
     for name, array in (("key", key), ("value", value)):
         if array.dtype != query.dtype:
@@ -122,6 +139,7 @@ def flag(name: str, value: Any) -> bool:
 
 def static_number(name: str, value: Any) -> float:
     """A finite real number that is known at trace time."""
+    value = unwrapped(value)
     is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.shape == ()
     is_real = is_scalar and jnp.isdtype(value.dtype, ("real floating", "integral"))
     if isinstance(value, jax.core.Tracer):
@@ -135,6 +153,7 @@ def static_number(name: str, value: Any) -> float:
 
 def per_sequence_integers(name: str, value: Any, batch: tuple[int, ...]) -> AnyArray:
     """One integer for the whole batch, or one for each sequence."""
+    value = unwrapped(value)
     if is_integer(value):
         return np.asarray(min(max(int(value), -(2**63)), 2**63 - 1), np.int64)
     value = _from_list(value)
@@ -163,16 +182,53 @@ def shift_and_clip(values: AnyArray, shift: int, low: int, high: int) -> AnyArra
     return xp.add(xp.clip(values, *edges).astype(np.int32), wrapped_shift)
 
 
-def window_sides(value: Any) -> tuple[int | None, int | None]:
-    """`local_window_size` as (left, right)."""
-    sides = tuple(value) if isinstance(value, tuple | list) else (value, value)
-    if len(sides) != 2 or not all(side is None or is_integer(side) for side in sides):
+def _digits(values: AnyArray) -> list[Any]:
+    """Three int32 digits in base 2**24, highest first. Only a leading one can be negative."""
+    values = values.astype(np.int32) if values.dtype.itemsize < 4 else values
+    bits, mask = np.array([_DIGIT_BITS, 2**_DIGIT_BITS - 1], values.dtype)
+    low, rest = values & mask, values >> bits
+    return [digit.astype(np.int32) for digit in (rest >> bits, rest & mask, low)]
+
+
+def add_and_clip(values: AnyArray, sign: int, others: jax.Array, low: int, high: int) -> jax.Array:
+    """clip(values + sign * others, low, high) as int32, exact for any two integer types.
+
+    `sign` is 1 or -1, and the limits are within MAX_LENGTH of 0.
+    """
+    total = jnp.zeros((), np.int32)
+    # A total that gets this far stays past the limits whatever digits follow, and fits in 32 bits.
+    far = 2 * MAX_LENGTH >> _DIGIT_BITS
+    for ours, theirs in zip(_digits(values), _digits(others), strict=True):
+        total = jnp.clip(total, -far, far) * 2**_DIGIT_BITS + ours + sign * theirs
+    return jnp.clip(total, low, high)
+
+
+def _is_window_side(side: Any) -> bool:
+    if isinstance(side, np.ndarray | jax.Array):
+        return side.size == 1 and jnp.issubdtype(side.dtype, jnp.integer)
+    return side is None or is_integer(side)
+
+
+def _window_side(side: Any) -> WindowSide:
+    if isinstance(side, np.ndarray | jax.Array):
+        side = side.reshape(()) if isinstance(side, jax.core.Tracer) else side.item()
+    return int(side) if is_integer(side) else side
+
+
+def window_sides(value: Any) -> tuple[WindowSide, WindowSide]:
+    """`local_window_size` as (left, right). A side is an array only if it is traced."""
+    value = unwrapped(value)
+    if isinstance(value, np.ndarray | jax.Array) and value.shape == (2,):
+        sides = list(value if isinstance(value, jax.core.Tracer) else np.asarray(value))
+    else:
+        sides = list(map(unwrapped, value)) if isinstance(value, tuple | list) else [value, value]
+    if len(sides) != 2 or not all(map(_is_window_side, sides)):
         raise TypeError(
-            "local_window_size must be an int or (left, right), each a Python int or None; "
+            "local_window_size must be an int or (left, right), each an integer scalar or None; "
             f"got {describe(value)}"
         )
-    left, right = (None if side is None else int(side) for side in sides)
-    if left is not None and right is not None and left + right < 0:
+    left, right = map(_window_side, sides)
+    if isinstance(left, int) and isinstance(right, int) and left + right < 0:
         raise ValueError(
             f"local_window_size {value} holds no key; use None, not -1, for an unbounded side"
         )

@@ -6,6 +6,8 @@ kernel serves every combination.
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_gqa._attention import arguments
@@ -24,7 +26,7 @@ def make_bounds(
     """int32 [..., K, 4]: (queries, keys, low, high)."""
     left, right = arguments.window_sides(local_window_size)
     if arguments.flag("is_causal", is_causal):
-        right = 0 if right is None else min(right, 0)
+        right = jnp.minimum(right, 0) if isinstance(right, jax.Array) else min(right or 0, 0)
     offset = arguments.per_sequence_integers("query_offset", query_offset, sizes.batch)
 
     def length(name: str, given: Any, full: int) -> AnyArray:
@@ -33,14 +35,16 @@ def make_bounds(
         )
         return arguments.shift_and_clip(lengths, 0, 0, full)
 
-    def diagonal(shift: int) -> AnyArray:
-        return arguments.shift_and_clip(offset, shift, -sizes.queries, sizes.keys)
+    def diagonal(sign: int, side: int | jax.Array) -> AnyArray:
+        if isinstance(side, int):
+            return arguments.shift_and_clip(offset, sign * side, -sizes.queries, sizes.keys)
+        return arguments.add_and_clip(offset, sign, side, -sizes.queries, sizes.keys)
 
     fields = (
         length("query_seq_lengths", query_seq_lengths, sizes.queries),
         length("key_value_seq_lengths", key_value_seq_lengths, sizes.keys),
-        np.asarray(-sizes.queries, np.int32) if left is None else diagonal(-left),
-        np.asarray(sizes.keys, np.int32) if right is None else diagonal(right),
+        np.asarray(-sizes.queries, np.int32) if left is None else diagonal(-1, left),
+        np.asarray(sizes.keys, np.int32) if right is None else diagonal(1, right),
     )
     xp = arguments.array_module(*fields, shape=sizes.batch)
     stacked = arguments.stack_fields(*fields)

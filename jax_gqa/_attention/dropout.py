@@ -29,6 +29,7 @@ def keep_rule(rate: float) -> tuple[int, float]:
 
 def _two_words(name: str, value: Any) -> AnyArray:
     """A 64-bit seed or offset as uint32 [2], low word first."""
+    value = arguments.unwrapped(value)
     if isinstance(value, int) and not isinstance(value, bool):
         if not 0 <= value < 2**64:
             raise ValueError(f"{name} must be at least 0 and below 2**64; got {value}")
@@ -55,7 +56,7 @@ def _seed_words(dropout_rng: Any, dropout_seed: Any) -> AnyArray:
     if dropout_rng is None:
         return _two_words("dropout_seed", dropout_seed)
     try:
-        return jax.random.bits(dropout_rng, (2,), np.uint32)
+        return jax.random.bits(arguments.unwrapped(dropout_rng), (2,), np.uint32)
     except (TypeError, ValueError) as error:
         raise TypeError(
             "dropout_rng must be one JAX key, such as jax.random.key(0); "

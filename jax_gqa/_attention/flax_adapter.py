@@ -55,11 +55,17 @@ def flax_attention(
     It takes the arguments of Flax's `dot_product_attention`, and differs from it in two ways: a
     row that sees no key gives 0, and the dropout mask is that of `dropout_mask`.
 
+    Warning:
+        Flax's modules pass their own dropout settings, `mask`, `dtype` and `precision`, and NNX its
+        own `is_causal`. These silently override values bound with `functools.partial`. Set them on
+        the module or in its call, and bind causality as `local_window_size=(None, 0)`.
+
     Args:
         mask: Broadcastable to [B, N, T, S], of any type. A key is visible where it is not 0.
         deterministic: Turns dropout off.
         dtype: The type to compute in. Defaults to the common type of query, key and value.
-        precision: Replaces `jax.default_matmul_precision` for this call.
+        precision: Replaces `jax.default_matmul_precision` for this call. A
+            `DotAlgorithmPreset` is refused.
         module: Flax passes it for `sow_weights=True`, which raises: the weights are never stored.
         input_positions: Must be None. They are for an `attention_fn` that rotates query and key.
         force_fp32_for_softmax: Ignored, because the softmax is never narrower than float32.
@@ -67,7 +73,7 @@ def flax_attention(
         **options: Passed on to `attention`. Bind them with `functools.partial`.
 
     Example:
-        >>> windowed = functools.partial(flax_attention, is_causal=True, local_window_size=128)
+        >>> windowed = functools.partial(flax_attention, local_window_size=(128, 0))  # causal
         >>> layer = flax.linen.MultiHeadDotProductAttention(num_heads=8, attention_fn=windowed)
     """
     if module is not None:
@@ -93,7 +99,8 @@ def flax_attention(
     if options.get("return_residual"):
         raise ValueError("return_residual must be False, because Flax expects one array; got True")
     if mask is not None:
-        mask = arguments.array_of("mask", mask, "bools or numbers", jnp.bool_, jnp.number) != 0
+        mask = arguments.array_of("mask", mask, "bools or numbers", jnp.bool_, jnp.number)
+        mask = mask.astype(bool)
     named = {"query": query, "key": key, "value": value}
     arrays = [arguments.float_array(name, array) for name, array in named.items()]
     dtype = jnp.result_type(*arrays) if dtype is None else dtype

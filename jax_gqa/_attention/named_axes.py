@@ -13,7 +13,7 @@ AxisName = Hashable | tuple[Hashable, ...]
 Names = tuple[Hashable, ...]
 
 
-def _is_bound(name: Any) -> bool:
+def is_bound(name: Any) -> bool:
     try:
         return not isinstance(name, int) and lax.axis_size(name) >= 0  # an int is a position
     except (NameError, TypeError):
@@ -22,7 +22,7 @@ def _is_bound(name: Any) -> bool:
 
 def _bound_names(argument: str, value: Any) -> Names:
     names = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
-    if not all(map(_is_bound, names)):
+    if not all(map(is_bound, names)):
         raise ValueError(
             f"{argument} must name axes of an enclosing shard_map, pmap or vmap; got {value!r}. "
             "Under jit alone, leave it out: sharded arrays already have global indices"
@@ -57,16 +57,19 @@ def _varying(array: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(array).manual_axis_type.varying
 
 
+def is_replicated(array: jax.Array, name: Hashable) -> bool:
+    """Whether JAX knows that the axis has several shards, which all hold the same `array`."""
+    # Nothing varies under pmap, vmap and check_vma=False, not even the index.
+    tracked = name in _varying(lax.axis_index(name))
+    return tracked and lax.axis_size(name) > 1 and name not in _varying(array)
+
+
 def require_paired_heads(key: jax.Array, value: jax.Array, head_names: Names) -> None:
     """Refuses several KV heads [..., S, K, D] that every shard of the query heads holds whole."""
     kv_heads = key.shape[-2]
     for name in head_names:
-        # Nothing varies under pmap, vmap and check_vma=False, not even the index.
-        tracked = name in _varying(lax.axis_index(name))
-        if kv_heads == 1 or lax.axis_size(name) == 1 or not tracked:
-            continue
         for argument, array in (("key", key), ("value", value)):
-            if name not in _varying(array):
+            if kv_heads > 1 and is_replicated(array, name):
                 raise ValueError(
                     f"{argument} has {kv_heads} heads that are the same on every shard of "
                     f"head_axis_name {name!r}, so each shard's query heads would pair with all of "

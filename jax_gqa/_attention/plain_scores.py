@@ -40,7 +40,7 @@ def scores_of(products: jax.Array, block: Arrays, description: Description) -> j
     if description.softcap is not None:
         scores = description.softcap * jnp.tanh(scores / description.softcap)
     if "bias" in block:
-        scores = scores + block["bias"]
+        scores = scores + block["bias"].astype(scores.dtype)
     if "slopes" in block:
         distance = abs(query - key + _per_score(block["query_offset"])).astype(scores.dtype)
         scores = scores - block["slopes"][..., None, None] * distance

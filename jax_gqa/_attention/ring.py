@@ -41,7 +41,7 @@ def ring_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     implementation: Literal["native", "cudnn", "xla"] | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
@@ -95,6 +95,7 @@ def ring_attention(
     local = dataclasses.replace(local, kv_heads=key.shape[-2])
     rate = dropout.checked_rate(dropout_rate)
     route = ring_arguments.checked_route(axis_name, layout, (*batch_names, *head_names))
+    ring_arguments.require_split(route, query=query, key=key, value=value)
     whole = ring_arguments.whole_sizes(route, local, with_dropout=rate > 0)
     chosen = arguments.implementation_name(implementation)
     wide = buffers.statistic_dtype(query.dtype)
@@ -112,6 +113,7 @@ def ring_attention(
         )
     }
     shared = dataclasses.replace(local, batch=(1,) * len(local.batch))
+    scale = score_terms.scalar_scale(scale)
     if isinstance(scale, jax.core.Tracer):
         one_head = dataclasses.replace(shared, kv_heads=1)
         tables["scale"] = score_terms.scale_table(cast(jax.Array, scale), one_head, wide)

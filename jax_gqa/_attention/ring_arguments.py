@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gqa._attention import arguments, bounds, philox, segments
+from jax_gqa._attention import arguments, bounds, named_axes, philox, segments
 from jax_gqa._attention.arguments import Sizes
 from jax_gqa._attention.named_axes import Names
 from jax_gqa._attention.ring_route import Route
@@ -35,11 +35,7 @@ def checked_route(axis_name: Any, layout: Any, other_axes: Names) -> Route:
             f"layout must be 'contiguous' or 'zigzag'; got {arguments.describe(layout)}"
         )
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    try:
-        sizes = tuple(lax.axis_size(name) for name in names)
-    except (NameError, TypeError):
-        sizes = ()
-    if not sizes:
+    if not names or not all(map(named_axes.is_bound, names)):
         raise ValueError(
             "axis_name must name the axis of an enclosing shard_map or pmap that splits the "
             f"sequence; got {axis_name!r}"
@@ -51,7 +47,21 @@ def checked_route(axis_name: Any, layout: Any, other_axes: Names) -> Route:
         )
     if len(names) > 1 and not set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
         raise ValueError(f"axis_name may hold several axes only of a shard_map; got {axis_name!r}")
+    sizes = tuple(lax.axis_size(name) for name in names)
     return Route(names, sizes, zigzag=layout == "zigzag", lags=range(math.prod(sizes)))
+
+
+def require_split(route: Route, **arrays: jax.Array) -> None:
+    """Refuses an array that every shard holds whole, which the ring would take for n parts."""
+    for argument, array in arrays.items():
+        for name in route.names:
+            if named_axes.is_replicated(array, name):
+                raise ValueError(
+                    f"{argument} must be split along its tokens over axis_name {name!r}; got "
+                    f"{arguments.describe(array)} that is the same on every shard. Name that axis "
+                    f"in its in_specs, or use jax.lax.pcast(x, {name!r}, to='varying') if the "
+                    "sequence really repeats"
+                )
 
 
 def whole_sizes(route: Route, local: Sizes, with_dropout: bool) -> Sizes:
@@ -83,13 +93,16 @@ def segment_ids(query_ids: Any, key_ids: Any, local: Sizes) -> dict[str, jax.Arr
     if query_ids is None and key_ids is None:
         return {}
     segments.make_segments(query_ids, key_ids, local)  # for its checks
-    key_ids = query_ids if key_ids is None else key_ids
+    query_ids = arguments.unwrapped(query_ids)
+    key_ids = query_ids if key_ids is None else arguments.unwrapped(key_ids)
     return {"query_ids": jnp.asarray(query_ids), "key_ids": jnp.asarray(key_ids)}
 
 
 def shortened(route: Route, whole: Sizes, is_causal: Any, window: Any, query_offset: Any) -> Route:
     """Without the transfers that are known at trace time to bring no visible key to any shard."""
     if not arguments.is_integer(query_offset) or whole.queries != whole.keys or not whole.keys:
+        return route
+    if any(isinstance(side, jax.Array) for side in arguments.window_sides(window)):
         return route
     table = bounds.make_bounds(
         dataclasses.replace(whole, batch=()),

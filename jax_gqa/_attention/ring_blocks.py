@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jax_gqa._attention import buffers, philox, segments
 from jax_gqa._attention.arguments import Sizes
@@ -53,9 +54,14 @@ def exchanged(arrays: Arrays, home: Arrays) -> Arrays:
     return jax.tree.map(functools.partial(jnp.flip, axis=home["query"].ndim - 4), arrays)
 
 
-def _per_chunk(*fields: jax.Array, like: jax.Array) -> jax.Array:
+def _per_chunk(*fields: jax.Array) -> jax.Array:
     """Fields [C] as [C, 1, fields], to add to a table [..., C, K, fields]."""
-    return jnp.stack(fields, axis=-1)[:, None].astype(like.dtype)
+    return jnp.stack(fields, axis=-1)[:, None]
+
+
+def _like(table: jax.Array, values: ArrayLike) -> jax.Array:
+    """With the table's type and rank, since the caller may have turned JAX's promotions off."""
+    return lax.broadcast_to_rank(jnp.asarray(values, table.dtype), table.ndim)
 
 
 def _placed(home: Arrays, block: Arrays, rows: jax.Array, columns: jax.Array) -> Arrays:
@@ -63,18 +69,22 @@ def _placed(home: Arrays, block: Arrays, rows: jax.Array, columns: jax.Array) ->
     *batch, queries, heads, head_dim = home["query"].shape
     keys, kv_heads = block["key"].shape[-3:-1]
     ahead, zero = rows - columns, jnp.zeros_like(rows)
+
+    def moved(name: str, steps: jax.Array) -> jax.Array:
+        return home[name] + _like(home[name], steps)
+
     tables = {
         "bounds": jnp.clip(
-            home["bounds"] + _per_chunk(-rows, -columns, ahead, ahead, like=home["bounds"]),
-            np.array([0, 0, -queries, -queries], np.int32),
-            np.array([queries, keys, keys, keys], np.int32),
+            moved("bounds", _per_chunk(-rows, -columns, ahead, ahead)),
+            _like(home["bounds"], np.array([0, 0, -queries, -queries])),
+            _like(home["bounds"], np.array([queries, keys, keys, keys])),
         )
     }
     if "stream" in home:
         words = (zero, zero, zero, zero, rows // philox.TILE, columns // philox.TILE)
-        tables["stream"] = home["stream"] + _per_chunk(*words, like=home["stream"])[:, None]
+        tables["stream"] = moved("stream", _per_chunk(*words)[:, None])
     if "query_offset" in home:
-        tables["query_offset"] = home["query_offset"] + ahead[:, None]
+        tables["query_offset"] = moved("query_offset", ahead[:, None])
     if "query_ids" in home:
         # Not done once beforehand, because wide ids are renumbered by what both sides hold.
         sizes = Sizes((*batch, kv_heads), queries, keys, heads // kv_heads, 1, head_dim)

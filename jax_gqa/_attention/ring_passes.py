@@ -30,7 +30,7 @@ def _per_token(statistic: jax.Array) -> jax.Array:
 
 def _sums_of(results: Arrays) -> _Sums:
     total = jnp.where(results["row_max"] == -jnp.inf, 0, jnp.exp(results["log_sum"]))
-    weighted = buffers.ungroup_heads(results["output"]) * _per_token(total)
+    weighted = buffers.ungroup_heads(results["output"]).astype(total.dtype) * _per_token(total)
     return _Sums(weighted, total, results["row_max"])
 
 

@@ -21,6 +21,14 @@ def checked_softcap(softcap: Any) -> float | None:
     return cap
 
 
+def scalar_scale(scale: Any) -> Any:
+    """Without the axes of an array that holds one number. It stays traced, or known."""
+    scale = arguments.unwrapped(scale)
+    if isinstance(scale, np.ndarray | jax.Array) and scale.size == 1:
+        return (scale if isinstance(scale, jax.core.Tracer) else np.asarray(scale)).reshape(())
+    return scale
+
+
 def scale_table(scale: jax.Array, sizes: Sizes, wide: np.dtype) -> jax.Array:
     """A traced scale as [..., K]."""
     if scale.shape != () or not jnp.isdtype(scale.dtype, ("real floating", "integral")):
@@ -67,7 +75,10 @@ def _per_score(name: str, array: AnyArray, sizes: Sizes) -> jax.Array:
 
 
 def bias_array(bias: Any, sizes: Sizes, wide: np.dtype) -> jax.Array:
-    array = _per_score("bias", arguments.array_of("bias", bias, "floats", jnp.floating), sizes)
+    given = arguments.array_of("bias", bias, "floats or integers", jnp.floating, jnp.integer)
+    if jnp.issubdtype(given.dtype, jnp.integer):
+        given = given.astype(wide)
+    array = _per_score("bias", given, sizes)
     if 2 <= array.dtype.itemsize <= wide.itemsize:
         return array
     if array.dtype.itemsize == 1:

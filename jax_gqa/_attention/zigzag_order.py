@@ -1,11 +1,13 @@
 """The token order that gives every shard of a causal ring the same amount of work."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jax_gqa._attention import arguments
+from jax_gqa._attention import arguments, explicit
 
 ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
@@ -34,11 +36,24 @@ def _chunk_order(shards: int) -> np.ndarray:
     return np.stack([rising, 2 * shards - 1 - rising], axis=1).ravel()
 
 
-def _rearranged(x: ArrayT, order: np.ndarray, axis: int) -> ArrayT:
-    # A gather, because jax 0.10.2 can partition a flip along a sharded axis wrongly.
-    chunk = x.shape[axis] // len(order)
-    chunks = x.reshape(*x.shape[:axis], len(order), chunk, *x.shape[axis + 1 :])
-    return chunks.take(order, axis, mode="clip").reshape(x.shape)
+@functools.cache  # so that jit sees the same function again
+def _rearranger(shards: int, axis: int, inverse: bool) -> Callable[[Any], list[Any]]:
+    order = np.argsort(_chunk_order(shards)) if inverse else _chunk_order(shards)
+
+    def rearrange(x: Any) -> list[Any]:
+        # A gather, because jax 0.10.2 can partition a flip along a sharded axis wrongly.
+        chunk = x.shape[axis] // len(order)
+        chunks = x.reshape(*x.shape[:axis], len(order), chunk, *x.shape[axis + 1 :])
+        return [chunks.take(order, axis, mode="clip").reshape(x.shape)]
+
+    return rearrange
+
+
+def _rearranged(x: Any, shards: int, axis: int, inverse: bool) -> Any:
+    x = arguments.unwrapped(x)
+    axis = _checked_axis(x, shards, axis)
+    rearrange = _rearranger(shards, axis, inverse)
+    return (rearrange(x) if isinstance(x, np.ndarray) else explicit.left_to_xla(rearrange, x))[0]
 
 
 def zigzag(x: ArrayT, shards: int, axis: int = 1) -> ArrayT:
@@ -46,17 +61,15 @@ def zigzag(x: ArrayT, shards: int, axis: int = 1) -> ArrayT:
 
     Cuts `axis` into 2 * shards chunks, and orders them so that an even split gives shard r the
     chunks r and 2 * shards - 1 - r. Apply it once, before sharding, to tokens, targets, positions
-    and segment ids. A NumPy array stays one.
+    and segment ids. A NumPy array stays one, and on an Explicit mesh the sharding is kept.
 
     Example:
         >>> zigzag(np.arange(8), 2, axis=0)
         array([0, 1, 6, 7, 2, 3, 4, 5])
     """
-    axis = _checked_axis(x, shards, axis)
-    return _rearranged(x, _chunk_order(shards), axis)
+    return _rearranged(x, shards, axis, inverse=False)
 
 
 def unzigzag(x: ArrayT, shards: int, axis: int = 1) -> ArrayT:
     """The inverse of `zigzag`."""
-    axis = _checked_axis(x, shards, axis)
-    return _rearranged(x, np.argsort(_chunk_order(shards)), axis)
+    return _rearranged(x, shards, axis, inverse=True)

@@ -4,9 +4,13 @@
 class FallbackWarning(UserWarning):
     """No native kernel serves a call, so it runs as plain JAX, which is slower."""
 
+    __module__ = "jax_gqa"
+
 
 class KernelError(RuntimeError):
     """A native kernel could not be provided. The message names the cause."""
+
+    __module__ = "jax_gqa"
 
 
 class NoKernelError(KernelError):
