@@ -13,13 +13,14 @@ from jax_gqa._attention.ring import ring_attention
 from jax_gqa._attention.zigzag_order import unzigzag, zigzag
 from jax_gqa._runtime import native as _native_loader
 from jax_gqa._runtime.custom_call import export_checks
-from jax_gqa._runtime.errors import FallbackWarning, KernelError
+from jax_gqa._runtime.errors import FallbackWarning, KernelError, ShardingWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
     "KernelError",
+    "ShardingWarning",
     "attention",
     "dropout_mask",
     "export_checks",

@@ -94,7 +94,7 @@ def test_a_sharded_program_stays_local(axis_type, options):
 def test_a_shared_bias_on_an_auto_mesh_is_right_and_warns():
     """The batch partitioner would give all devices but the first padding for a bias."""
     problem, mesh = small(bias="11TS"), mesh_of((2, 4), AUTO)
-    with pytest.warns(UserWarning, match="may gather its inputs .* when exported"):
+    with pytest.warns(jax_gqa.ShardingWarning, match="may gather its inputs .* when exported"):
         exported = export(problem, placed(problem, mesh))
     _, text = run(problem, mesh, exported.call)
     assert {shapes["query"][0] for _, shapes in kernel_calls(text)} == {4}
@@ -102,7 +102,7 @@ def test_a_shared_bias_on_an_auto_mesh_is_right_and_warns():
 
 def test_a_symbolic_batch_on_an_auto_mesh_warns():
     problem, mesh = small(), mesh_of((2, 4), AUTO)
-    with pytest.warns(UserWarning, match="symbolic shapes, gathers"):
+    with pytest.warns(jax_gqa.ShardingWarning, match="symbolic shapes, gathers"):
         export(problem, symbolic_batch(placed(problem, mesh)))
 
 
@@ -151,7 +151,9 @@ def test_the_persistent_cache_hits(cache, backend, axis_type, options):
 
 
 def test_a_shared_bias_on_an_auto_mesh_warns_that_it_misses_the_cache(cache):
-    with pytest.warns(UserWarning, match=f"misses the persistent .* unless {IGNORE_ADDRESSES}"):
+    with pytest.warns(
+        jax_gqa.ShardingWarning, match=f"misses the persistent .* unless {IGNORE_ADDRESSES}"
+    ):
         run_afresh(small(bias="11TS"), mesh_of((2, 4), AUTO))
 
 

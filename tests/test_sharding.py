@@ -1,6 +1,7 @@
 """On every kind of mesh, each device works on its own shard and the whole equals one device's."""
 
 import jax
+import numpy as np
 import pytest
 from compiled_hlo import collectives, kernel_calls
 from jax.sharding import NamedSharding
@@ -16,6 +17,7 @@ from sharded import (
     natural_specs,
     on_both_meshes,
     per_sequence,
+    placed,
     run,
     small,
     step_of,
@@ -80,6 +82,73 @@ def test_fewer_kv_heads_than_shards(axis_type, shards, heads, kv_heads):
     _, text = run(problem, mesh_of((1, shards), axis_type))
     gradients = [problem.inputs["key"].shape] if axis_type == AUTO else []
     assert_local(text, gradients, query=(4, 1, heads // shards), key=(4, 1))
+
+
+@pytest.mark.parametrize(
+    ("shards", "heads", "kv_heads", "local", "options"),
+    [
+        (8, 40, 10, (5, 1), {}),
+        (4, 40, 10, (5, 2), {"bias": "11TS"}),
+        (8, 24, 3, (3, 1), {}),
+        (6, 12, 4, (2, 1), {"bias": "1NTS", "mask": "B1TS", **SCORE_TERMS, **per_sequence()}),
+    ],
+    ids=["40-10-8", "40-10-4", "24-3-8", "every_option"],
+)
+def test_kv_heads_and_shards_that_do_not_divide_each_other(shards, heads, kv_heads, local, options):
+    """Nothing is gathered but the gradients of k and v, which are whole on every device."""
+    problem = small(N=heads, K=kv_heads, **options)
+    _, text = run(problem, mesh_of((1, shards), AUTO))
+    gradients = [problem.inputs["key"].shape, (4, kv_heads, 40, 8)]
+    assert_local(text, gradients, query=(4, *local), key=(4, local[0]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "local"), [((4, 1), (1, 6)), ((4, 2), (1, 3))], ids=["batch", "batch_and_heads"]
+)
+def test_kv_heads_are_not_repeated_for_a_split_that_the_mesh_only_allows(shape, local):
+    _, text = run(small(N=12, K=6), mesh_of(shape, AUTO))
+    assert not collectives(text)
+    assert_local(text, query=(*local, 2), key=local)
+
+
+def test_only_the_kv_heads_are_split():
+    whole = P("batch")
+    _, text = run(small(N=12, K=6), mesh_of((4, 2), AUTO), query=whole, output=whole)
+    assert {shapes["key"][:2] for _, shapes in kernel_calls(text)} == {(1, 3)}
+
+
+def test_transformations_of_an_uneven_split_of_groups():
+    problem = small(N=12, K=3, bias="1NTS")
+
+    def first(inputs):
+        mapped = jax.vmap(lambda query: problem.attend({**inputs, "query": query}))
+        outputs = mapped(jax.numpy.stack([inputs["query"], -inputs["query"]]))
+        return sum((x**2).sum() for x in jax.tree.leaves(outputs))
+
+    def second(inputs):
+        return sum((x**2).sum() for x in jax.grad(first)(inputs).values())
+
+    def derivatives(inputs):
+        return jax.grad(first)(inputs), jax.grad(second)(inputs)
+
+    wanted = problem.backend.jit(derivatives)(problem.inputs)
+    mesh = mesh_of((2, 4), AUTO)
+    with jax.set_mesh(mesh):
+        results = jax.jit(derivatives)(placed(problem, mesh)[0])
+    for result, whole in zip(jax.tree.leaves(results), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(result, whole, atol=1e-4 * np.abs(whole).max())
+
+
+def test_an_uneven_split_of_groups_in_a_partly_manual_shard_map():
+    problem, mesh = small(N=12, K=3), mesh_of((2, 4), AUTO)
+    _, text = run(problem, mesh, mapped_step(problem, mesh, ("batch",)))
+    assert_local(text, query=(2, 3, 1), key=(2, 3))
+
+
+def test_an_uneven_split_of_groups_beside_an_explicit_batch():
+    problem = small(N=12, K=3, bias="1NTS")
+    _, text = run(problem, mesh_of((2, 4), (EXPLICIT, AUTO)))
+    assert_local(text, query=(2, 3, 1), key=(2, 3))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from jax_gqa._attention import (
     plain,
     score_terms,
     segments,
+    ungrouped,
 )
 from jax_gqa._attention.description import Description
 from jax_gqa._attention.named_axes import AxisName
@@ -115,8 +116,9 @@ def attention(
     named_axes.require_paired_heads(key, value, head_names)
     given_query = query
     query, key, value = explicit.align_tokens(query, key, value)
-    sizes = dataclasses.replace(sizes, kv_heads=key.shape[-2])
     chosen = arguments.implementation_name(implementation)
+    one_group = chosen != "xla" and ungrouped.is_needed(query, key, value)
+    sizes = dataclasses.replace(sizes, kv_heads=1 if one_group else key.shape[-2])
     wide = buffers.statistic_dtype(query.dtype)
     tables: dict[str, arguments.AnyArray] = {}
     # Tables with a gradient get their full size only once they are split like the keys.
@@ -164,7 +166,7 @@ def attention(
             batch_axis_name=batch_names,
             head_axis_name=head_names,
         )
-    output, lse = _attend(query, key, value, tables, description, in_plain_jax=chosen == "xla")
+    output, lse = _attend(query, key, value, tables, description, sizes.kv_heads, chosen == "xla")
     output = explicit.like_query(output, given_query)
     if lse is None or not description.returns_lse:
         return output
@@ -178,22 +180,23 @@ def sink_for_empty_rows(lse: jax.Array, arrays: buffers.Arrays) -> jax.Array:
     return jnp.where(lse == -jnp.inf, jnp.where(real, sinks, jax.lax.stop_gradient(sinks)), lse)
 
 
-@functools.partial(jax.jit, static_argnames=("description", "in_plain_jax"))
+@functools.partial(jax.jit, static_argnames=("description", "groups", "in_plain_jax"))
 def _attend(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     tables: buffers.Arrays,
     description: Description,
+    groups: int,
     in_plain_jax: bool,
 ) -> autodiff.OutputAndLse:
     # On a GPU these transposes move nothing: the kernels' operand layouts undo them.
     arrays = {
-        "query": buffers.group_heads(query, kv_heads=key.shape[-2]),
+        "query": buffers.group_heads(query, kv_heads=groups),
         "key": jnp.swapaxes(key, -3, -2),
         "value": jnp.swapaxes(value, -3, -2),
     }
-    arrays |= explicit.align_tables(tables, arrays["key"])
+    arrays |= explicit.align_tables(tables, arrays["key"][..., :groups, :, :])
     lse: jax.Array | None
     if query.size == 0 or key.size == 0:
         rows = arrays["query"][..., 0]

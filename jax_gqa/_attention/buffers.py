@@ -44,6 +44,7 @@ AXES: dict[str, tuple[str, ...]] = {
     "scale_grad": ("G", "T"),  # each row's share; present with `scale`
     "delta": ("G", "T"),  # see delta_of
     "score_grad": ("G", "T", "S"),
+    "kv_head": ("G",),  # never reaches a kernel; see ungrouped.py
     # What the Hopper kernels take in place of mask and segments; see hopper_operands.py.
     "mask_bits": ("G", "mask_row", "mask_word"),
     "row_ids": ("padded_row",),

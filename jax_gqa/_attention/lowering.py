@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
-from jax_gqa._attention import buffers, dropout, hopper, partitioning
+from jax_gqa._attention import buffers, dropout, hopper, partitioning, ungrouped
 from jax_gqa._attention.plan import Call, Plan
 from jax_gqa._runtime import custom_call, devices, native
 from jax_gqa._runtime.custom_call import Buffer
@@ -101,7 +101,7 @@ def lower_to_kernel(
     `kernel` makes the same call on other arrays: one device's shards.
     """
     try:
-        plan = _plan(platform, call)
+        plan = _plan(platform, ungrouped.grouped_call(call))
     except NoKernelError as reason:
         if call.description.native_only:
             raise KernelError(
@@ -117,4 +117,8 @@ def lower_to_kernel(
             )
         return None
     divided = partitioning.lower_divided(context, call, plan, kernel, values)
-    return _emit(context, call, plan, values) if divided is None else divided
+    if divided is not None:
+        return divided
+    if ungrouped.is_used(call.operands):
+        return custom_call.emit_jax(context, kernel, call.operands, values)[1]
+    return _emit(context, call, plan, values)

@@ -9,9 +9,10 @@
 
 The batch partitioner needs no wrapper (see custom_call.py), but would cut a shared array as if it
 had the full size. The two wrappers run the call on each device's shard, and then sum each result
-over the devices that share it.
+over the devices that share it. A call with ungrouped heads (see ungrouped.py) is of the last kind.
 """
 
+import dataclasses
 import functools
 import hashlib
 import math
@@ -27,10 +28,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_gqa._attention import buffers
+from jax_gqa._attention import buffers, ungrouped
 from jax_gqa._attention.buffers import Arrays
 from jax_gqa._attention.plan import Call, Plan
 from jax_gqa._runtime import custom_call, meshes, native
+from jax_gqa._runtime.errors import ShardingWarning
 
 Kernel = Callable[[Arrays], Arrays]
 
@@ -47,14 +49,31 @@ def _own_axes(call: Call, name: str) -> list[int]:
     return [axis for axis in range(count) if shape[axis] == heads[axis]]
 
 
+def _has_own_kv_axis(call: Call, name: str) -> bool:
+    return name in ungrouped.PER_KV_HEAD and ungrouped.is_used(call.operands)
+
+
+def _cuts(call: Call, name: str, split: Sequence[Any], mesh: Any) -> list[tuple[Any, ...]]:
+    """The mesh axes over an array's own [..., K, G], when the query's is split as `split`."""
+    own = _own_axes(call, name)
+    cuts = [names if axis in own else () for axis, names in enumerate(split)]
+    if _has_own_kv_axis(call, name):
+        # KV heads follow the major axes of the query heads for as long as those divide them.
+        names = split[-1]
+        while call.operands["key"].shape[-3] % math.prod(mesh.shape[x] for x in names) != 0:
+            names = names[:-1]
+        cuts[-2] = names
+    return cuts
+
+
 def _specs(
-    call: Call, types: Mapping[str, ShapedArray], split: Sequence[Any]
+    call: Call, types: Mapping[str, ShapedArray], split: Sequence[Any], mesh: Any
 ) -> dict[str, PartitionSpec]:
     """How the arrays are split when [..., K, G] is split over the mesh axes in `split`."""
 
     def spec(name: str) -> PartitionSpec:
-        own = _own_axes(call, name)
-        return PartitionSpec(*(split[i] if i in own else None for i in range(types[name].ndim)))
+        cuts, rank = _cuts(call, name, split, mesh), types[name].ndim
+        return PartitionSpec(*(names or None for names in [*cuts, *[()] * rank][:rank]))
 
     return {name: spec(name) for name in types}
 
@@ -63,13 +82,14 @@ def _run_and_sum(
     call: Call,
     kernel: Kernel,
     split: Sequence[tuple[Any, ...]],
+    mesh: Any,
     psum: Callable[[jax.Array, tuple[Any, ...]], jax.Array],
     shards: Arrays,
 ) -> Arrays:
     results = dict(kernel(shards))
     for name, result in results.items():
-        own = _own_axes(call, name)
-        sharers = tuple(x for axis, names in enumerate(split) if axis not in own for x in names)
+        own = {x for names in _cuts(call, name, split, mesh) for x in names}
+        sharers = tuple(x for names in split for x in names if x not in own)
         results[name] = psum(result, sharers) if sharers else result
     return results
 
@@ -77,12 +97,12 @@ def _run_and_sum(
 def _by_shard_map(call: Call, kernel: Kernel) -> Kernel:
     query = call.operands["query"]
     mesh, split = query.sharding.mesh, meshes.explicit_split(query)[:-2]
-    specs = _specs(call, call.operands, split)
+    specs = _specs(call, call.operands, split, mesh)
     mapped = jax.shard_map(
-        functools.partial(_run_and_sum, call, kernel, split, lax.psum),
+        functools.partial(_run_and_sum, call, kernel, split, mesh, lax.psum),
         mesh=mesh,
         in_specs=(specs,),
-        out_specs=_specs(call, call.results, split),
+        out_specs=_specs(call, call.results, split, mesh),
         check_vma=False,
     )
     shardings = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
@@ -99,9 +119,11 @@ def _sharding_rule(call: Call) -> dict[str, Any]:
     whole: list[str] = []
 
     def factors(name: str, aval: ShapedArray) -> str:
-        own = _own_axes(call, name)
+        own = {axis: f"axis_{axis}" for axis in _own_axes(call, name)}
+        if _has_own_kv_axis(call, name):
+            own[aval.ndim - 3] = "kv_heads"
         whole.extend(f"{name}_{axis}" for axis in range(aval.ndim) if axis not in own)
-        return " ".join(f"{'axis' if i in own else name}_{i}" for i in range(aval.ndim))
+        return " ".join(own.get(axis, f"{name}_{axis}") for axis in range(aval.ndim))
 
     sides = (
         ", ".join(factors(name, aval) for name, aval in types.items())
@@ -110,8 +132,26 @@ def _sharding_rule(call: Call) -> dict[str, Any]:
     return {"sharding_rule": " -> ".join(sides), "need_replication_factors": tuple(whole)}
 
 
+def _grid(call: Call, operands: Mapping[str, Any], free: meshes.FreeAxes) -> meshes.Grid:
+    """Follows the query, or the keys if they have their own head axis and are split further."""
+    grid = meshes.Grid.of(operands["query"], _head_shape(call), free)
+    if not ungrouped.is_used(call.operands) or grid.split[-1]:
+        return grid
+    by_key = meshes.Grid.of(operands["key"], call.operands["key"].shape[:-2], free)
+    *batch, heads = by_key.split
+    if heads and sum(map(len, by_key.split)) > sum(map(len, grid.split)):
+        return dataclasses.replace(by_key, split=[*batch, (), heads])
+    return grid
+
+
 def _by_callback(call: Call, plan: Plan, kernel: Kernel, free: meshes.FreeAxes) -> Kernel:
     """XLA calls `partition` while it compiles, once it has chosen the query's sharding."""
+    if ungrouped.is_used(call.operands):
+        heads = _head_shape(call)
+        table = ShapedArray((*[1] * (len(heads) - 1), heads[-1]), "int32")
+        call = dataclasses.replace(call, operands={**call.operands, "kv_head": table})
+        group = heads[-1] // call.operands["key"].shape[-3]
+        kernel = functools.partial(ungrouped.run_shard, kernel, group)
 
     def flat(function: Kernel, *arrays: jax.Array) -> list[jax.Array]:
         with meshes.no_mesh():
@@ -119,13 +159,13 @@ def _by_callback(call: Call, plan: Plan, kernel: Kernel, free: meshes.FreeAxes) 
         return [results[name] for name in call.results]
 
     def partition(_mesh: Any, operands: Sequence[Any], _results: Any) -> tuple[Any, ...]:
-        query = dict(zip(call.operands, operands, strict=True))["query"]
-        grid = meshes.Grid.of(query, _head_shape(call), free)
+        grid = _grid(call, dict(zip(call.operands, operands, strict=True)), free)
 
         def shardings(types: Mapping[str, ShapedArray]) -> list[NamedSharding]:
-            return [NamedSharding(grid.mesh, x) for x in _specs(call, types, grid.split).values()]
+            specs = _specs(call, types, grid.split, grid.mesh)
+            return [NamedSharding(grid.mesh, spec) for spec in specs.values()]
 
-        local = functools.partial(_run_and_sum, call, kernel, grid.split, grid.psum)
+        local = functools.partial(_run_and_sum, call, kernel, grid.split, grid.mesh, grid.psum)
         results, operands = shardings(call.results), tuple(shardings(call.operands))
         return free.mesh, functools.partial(flat, local), results, operands
 
@@ -141,6 +181,8 @@ def _by_callback(call: Call, plan: Plan, kernel: Kernel, free: meshes.FreeAxes) 
     tag = hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def divided(arrays: Arrays) -> Arrays:
+        if "kv_head" in call.operands:
+            arrays = {**arrays, "kv_head": ungrouped.kv_head_table(call)}
         with set_xla_metadata(jax_gqa_call=f"sha256:{tag}"):
             results = wrapped(*(arrays[name] for name in call.operands))
         return dict(zip(call.results, results, strict=True))
@@ -163,6 +205,7 @@ def _warn(call: Call, message: str) -> None:
         warnings.warn(
             f"jax_gqa.attention on an Auto mesh, with {message}. An Explicit mesh or a shard_map "
             "over all axes has no such limit",
+            ShardingWarning,
             stacklevel=1,
         )
 

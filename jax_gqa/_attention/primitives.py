@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_gqa._attention import buffers, lowering, plain
+from jax_gqa._attention import buffers, lowering, plain, ungrouped
 from jax_gqa._attention.buffers import Arrays
 from jax_gqa._attention.description import Description
 from jax_gqa._attention.plan import Call
@@ -105,7 +105,8 @@ class Pass:
     def _plain(
         self, *operands: jax.Array, names: Sequence[str], static: Description
     ) -> list[jax.Array]:
-        results = self._in_plain_jax(dict(zip(names, operands, strict=True)), static)
+        arrays = dict(zip(names, operands, strict=True))
+        results = ungrouped.run_grouped(self._in_plain_jax, arrays, static)
         return [results[name] for name in sorted(results)]
 
     def _batch(
@@ -155,7 +156,7 @@ class Pass:
             self._named_types(operands, names, static),
             static,
         )
-        kernel = functools.partial(self, description=static)
+        kernel = functools.partial(ungrouped.run_grouped, self, description=static)
         results = lowering.lower_to_kernel(context, platform, call, kernel, values)
         if results is not None:
             return results

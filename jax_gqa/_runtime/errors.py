@@ -1,10 +1,14 @@
-"""The package's own warning and error."""
+"""The package's own warnings and errors."""
 
 
 class FallbackWarning(UserWarning):
     """No native kernel serves a call, so it runs as plain JAX, which is slower."""
 
     __module__ = "jax_gqa"
+
+
+class ShardingWarning(UserWarning):
+    """A call on an Auto mesh is right, but gathers its inputs or misses the compilation cache."""
 
 
 class KernelError(RuntimeError):
