@@ -79,10 +79,12 @@ test-large: install test-tools
 	JAX_GQA_REQUIRE_GPU=1 $(PYTEST) -m large $(ARGS)
 
 # XLA's pooling allocator would hide an overrun from the sanitizer. Failed API calls are no error,
-# because XLA probes the driver with some.
+# because XLA probes the driver with some. Following child processes, which run no kernel, makes the
+# sanitizer itself crash now and then.
 memcheck: install test-tools
 	JAX_GQA_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 		compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
+		--target-processes application-only \
 		$(PYTEST) -m memcheck $(ARGS)
 
 test-packaging: install test-tools
