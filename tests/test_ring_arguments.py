@@ -150,3 +150,12 @@ def test_refuses_an_array_that_is_not_split_over_the_ring(name, spec, axis):
 def test_an_axis_of_one_shard_or_an_untracked_one_need_not_split():
     assert trace_ring((2, 1), key=jax.P(None, "outer")).shape == (1, 8, 1, 8)
     assert trace_ring((2, 2), check_vma=False, key=jax.P()).shape == (1, 16, 1, 8)
+
+
+def test_zigzag_before_and_after_turning_x64_on():
+    expected = jax_gqa.zigzag(np.arange(14), 7, axis=0).tolist()
+    for x64, dtype in ((True, np.int16), (False, np.int32), (True, np.int8)):
+        with jax.enable_x64(x64):
+            assert jax_gqa.zigzag(jnp.arange(14, dtype=dtype), 7, axis=0).tolist() == expected
+            reorder = jax.jit(lambda x: jax_gqa.zigzag(x, 7, axis=0))
+            assert reorder(np.arange(14, dtype=dtype)).tolist() == expected

@@ -39,6 +39,7 @@ def _chunk_order(shards: int) -> np.ndarray:
 @functools.cache  # so that jit sees the same function again
 def _rearranger(shards: int, axis: int, inverse: bool) -> Callable[[Any], list[Any]]:
     order = np.argsort(_chunk_order(shards)) if inverse else _chunk_order(shards)
+    order = order.astype(np.int32)  # JAX remembers this array's type, also if x64 is then switched
 
     def rearrange(x: Any) -> list[Any]:
         # A gather, because jax 0.10.2 can partition a flip along a sharded axis wrongly.
