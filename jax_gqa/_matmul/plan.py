@@ -71,6 +71,10 @@ class Plan:
         if on_nvidia and (traced or "beta" in avals):
             traced = "alpha_and_beta"
 
+        tf32 = avals["a"].dtype == FLOAT32 and _uses_tf32(product.precision, target)
+        # cuBLASLt's GELU takes an approximate tanh, which an exact float32 result would show.
+        gelu_follows = product.activation == "gelu" and out == FLOAT32 and not (tf32 or float8)
+
         problem = Problem(
             batch=grouping.size(grouping.batch),
             m=grouping.size(grouping.rows),
@@ -87,11 +91,11 @@ class Plan:
             shared_a=grouping.is_shared("a", avals["a"]),
             shared_b=grouping.is_shared("b", avals["b"]),
             shared_bias="bias" in avals and grouping.is_shared("bias", avals["bias"]),
-            activation=product.activation,
+            activation=None if gelu_follows else product.activation,
             scales=scales if float8 else None,
             out_scale=out_scale,
             traced=traced,
-            tf32=avals["a"].dtype == FLOAT32 and _uses_tf32(product.precision, target),
+            tf32=tf32,
         )
         support.require(problem, target)
         return cls(grouping, problem)
@@ -140,4 +144,6 @@ class Plan:
             name: jnp.broadcast_to(buffers[name].astype(wanted.dtype), wanted.shape)
             for name, wanted in problem.operand_types().items()
         }
-        return grouping.unfold(problem.run(operands, algorithm, product.alpha, product.beta))
+        result = grouping.unfold(problem.run(operands, algorithm, product.alpha, product.beta))
+        is_finished = problem.activation == product.activation
+        return result if is_finished else plain.finish(result, None, product)

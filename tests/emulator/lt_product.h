@@ -163,8 +163,10 @@ struct Product {
             x += load(bias_type, how.floats(kNamed.bias), matrix * how.get(kNamed.bias_stride) + i);
           }
           if (epilogue & kRelu) x = std::max(x, 0.0f);
-          if (epilogue & kGelu)
-            x *= (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+          if (epilogue & kGelu) {
+            const double tanh = std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+            x *= (1 + std::round(tanh * 0x1p14) / 0x1p14) / 2;  // cuBLASLt's is coarse too
+          }
           store(d.type, D, d.at(matrix, i, j), x * scale(kNamed.out_scale, 0));
         }
       }

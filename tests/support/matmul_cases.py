@@ -176,6 +176,7 @@ WIDE = (
     Case("bfloat16", "TT", _ROWS, "one", "relu", "traced"),
     Case("bfloat16", "NN", _STRIDED, "each", "gelu"),
     Case("bfloat16", "NT", ((2, 1), (3,)), "one", out="float32"),
+    Case("bfloat16", "NN", bias="one", activation="gelu", out="float32"),
     Case("float16", "NN", activation="gelu", factors="static"),
     Case("float16", "TT", _STRIDED, out_scale=True),
     Case("tf32", "TT", _SHARED_A, activation="relu"),
