@@ -1,5 +1,6 @@
 """Runs the candidates for one problem on made-up operands, to check them and to time them."""
 
+import collections
 import functools
 import math
 import time
@@ -18,6 +19,7 @@ from jax_gqa._matmul.product import FLOAT32, Arrays, Labels, Product, is_float8
 _BYTES_IN_A_PROGRAM = 512 << 20
 _MOST_COPIES = 32
 _MOST_RUNS = 200
+_MOST_QUEUED = 4
 
 Program = Callable[[Sequence[Arrays]], list[jax.Array]]
 
@@ -106,15 +108,18 @@ class Contest:
 
     def microseconds(self, program: Program, seconds: float) -> float:
         """For one product, from running `program` for about that long."""
+        # The host may take longer to wake than a short run lasts, so several wait in the queue.
+        # Long runs have large results, which must not pile up.
+        depth = min(len(self._inputs), _MOST_QUEUED)
 
         def seconds_for(runs: int) -> float:
-            start, previous = time.perf_counter(), None
+            start = time.perf_counter()
+            queued: collections.deque[list[jax.Array]] = collections.deque()
             for _ in range(runs):
-                # One run waits in the queue: the GPU never idles, and results do not pile up.
-                latest = program(self._inputs)
-                jax.block_until_ready(previous)
-                previous = latest
-            jax.block_until_ready(previous)
+                queued.append(program(self._inputs))
+                if len(queued) > depth:
+                    jax.block_until_ready(queued.popleft())
+            jax.block_until_ready(list(queued))
             return time.perf_counter() - start
 
         runs = min(math.ceil(seconds / seconds_for(1)), _MOST_RUNS)
