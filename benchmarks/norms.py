@@ -4,11 +4,12 @@ A time is the sum of all GPU kernels of one jitted call, in microseconds, as the
 interleaved rounds. Forward gives the norm and the sum. Backward takes a gradient of each, and gives
 those of x, the scale and the bias. Exits non-zero if ours fails or is wrong. The columns:
 
-  ours   `layer_norm` with a residual
-  xla    the same function in jax.numpy
-  fast   that with Flax's variance, mean(x * x) - mean(x)^2, which a large mean spoils
-  TB/s   of ours: four arrays of x's size are read or written forward, and four more backward
-  ratio  the faster XLA form's time divided by ours
+  ours     `layer_norm` with a residual
+  xla      the same function in jax.numpy
+  fast     that with Flax's variance, mean(x * x) - mean(x)^2, which a large mean spoils
+  TB/s     of ours: four arrays of x's size are read or written forward, and four more backward
+  ratio    xla's time divided by ours, which the target is for
+  to fast  fast's time divided by ours
 """
 
 import dataclasses
@@ -117,16 +118,19 @@ class NormRow:
 
     @property
     def figures(self) -> dict[str, float | None]:
-        ms = measuring.right_times(self.entries).get(OURS)
+        times = measuring.right_times(self.entries)
+        ms = times.get(OURS)
+        ratios = {name: times[name] / ms for name in times} if ms else {}
         return {
             "tb_per_s": self.case.bytes_moved(self.which_pass) / ms / 1e9 if ms else None,
-            "ratio": measuring.ratio(self.entries),
+            "ratio": ratios.get("xla"),
+            "ratio_to_fast": ratios.get("fast"),
             "target": self.case.targets[PASSES.index(self.which_pass)],
         }
 
 
 _TABLE = Table(
-    {"tb_per_s": ("TB/s", ".2f"), **RATIO_AND_TARGET},
+    {"tb_per_s": ("TB/s", ".2f"), **RATIO_AND_TARGET, "ratio_to_fast": ("to fast", ".2f")},
     label=lambda row: f"{row.case.name:<12}{row.which_pass}",
     label_width=28,
 )

@@ -21,13 +21,13 @@ def run_tiny(tmp_path, contenders):
     return passed, json.loads(path.read_text())["results"]
 
 
-def test_the_ratio_is_the_faster_xla_forms_time_over_ours(tmp_path, capsys):
+def test_each_xla_form_has_a_ratio(tmp_path, capsys):
     passed, rows = run_tiny(tmp_path, {"ours": norms.ours, **norms.PEERS})
     assert passed
     assert [row["tb_per_s"] for row in rows] == [4 * 24 * 256 * 2 / 1e9, 8 * 24 * 256 * 2 / 4e9]
     table = " ".join(capsys.readouterr().out.split())
-    assert "24x256 forward 1000.0 2000.0 3000.0 0.00 2.00 1.20" in table
-    assert "24x256 forward+backward 4000.0 5000.0 6000.0 0.00 1.25 1.80" in table
+    assert "24x256 forward 1000.0 2000.0 3000.0 0.00 2.00 1.20 3.00" in table
+    assert "24x256 forward+backward 4000.0 5000.0 6000.0 0.00 1.25 1.80 1.50" in table
 
 
 def test_wrong_results_are_named_and_get_no_ratio(tmp_path):
