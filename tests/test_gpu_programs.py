@@ -141,6 +141,43 @@ def test_a_transpose_would_be_seen(h100s, dtype, element):
     assert token_movers(text, element, least=head_major.size)
 
 
+LAYERS = {
+    "attention": lambda x, w: jax_gqa.attention(x * w[0], x[:, :, :2] + w[1], x[:, :, 2:4] * w[2]),
+    "norm": lambda x, w: sum(jax_gqa.rms_norm(x, w[0], residual=x * x)),
+    "matmul": lambda x, w: jax_gqa.matmul(x, w),
+}
+
+
+def assert_scan_wastes_nothing(layer, device):
+    """Its gradient makes each call once, and stacks what it saves layer by layer."""
+
+    def loss(x, weights):
+        x, _ = jax.lax.scan(lambda x, w: (LAYERS[layer](x, w) * x, None), x, weights)
+        return x.astype(np.float32).sum()
+
+    sharding = jax.sharding.make_single_device_sharding(device)
+    x, weights = (
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding)
+        for shape in ((1, 512, 8, 64), (3, 64, 64))
+    )
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(x, weights).compile().as_text()
+    assert len(kernel_targets.called(text)) == (3 if layer == "matmul" else 2)
+    layouts = re.findall(r"bf16\[3,1,[\d,]*512[\d,]*\]\{([\d,]+)\}", text)
+    assert layouts and all(layout.endswith(",0") for layout in layouts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_scan_wastes_nothing_on_this_gpu(layer, default_device):
+    assert_scan_wastes_nothing(layer, default_device)
+
+
+@pytest.mark.cross_compiled
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_scan_wastes_nothing(layer, h100s):
+    assert_scan_wastes_nothing(layer, h100s[0])
+
+
 def compile_sharded(
     h100s, axis_type, heads=32, kv_heads=8, head_dim=128, dtype=jnp.bfloat16, **operands
 ):

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_gqa._attention import buffers, gradients, primitives
@@ -26,16 +27,34 @@ def named_for_checkpoints(results: Arrays) -> Arrays:
     }
 
 
+def _with_tokens_moved(arrays: Arrays, *, before_heads: bool) -> Arrays:
+    """Between [..., heads, T, D] and [..., T, heads, D], which is the order in a GPU's memory.
+
+    Arrays are saved in the latter. Of the former, XLA would stack a scan's layers inside T where
+    the batch is 1, and then copy each layer out.
+    """
+    moved = dict(arrays)
+    for name, head_axes in (("query", 2), ("key", 1), ("value", 1), ("output", 2)):
+        if name in arrays:
+            after, before = -2, -2 - head_axes
+            moved[name] = jnp.moveaxis(
+                arrays[name], *((after, before) if before_heads else (before, after))
+            )
+    return moved
+
+
 def _forward(arrays: Arrays, description: Description) -> tuple[OutputAndLse, Arrays]:
-    results = named_for_checkpoints(primitives.forward(arrays, description))
-    return public_results(results, description), {**arrays, **results}
+    results = primitives.forward(arrays, description)
+    kept = named_for_checkpoints(_with_tokens_moved(results, before_heads=True))
+    public = public_results(_with_tokens_moved(kept, before_heads=False), description)
+    return public, {**_with_tokens_moved(arrays, before_heads=True), **kept}
 
 
 def _backward(
     description: Description, saved: Arrays, cotangents: OutputAndLse
 ) -> tuple[dict[str, jax.Array | None]]:
     output_grad, lse_grad = cotangents
-    arrays = {**saved, "output_grad": output_grad}
+    arrays = {**_with_tokens_moved(saved, before_heads=False), "output_grad": output_grad}
     if lse_grad is not None:
         arrays["lse_grad"] = lse_grad
     grads = gradients.of_inputs(arrays, description)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_gqa._matmul.product import Arrays
-from jax_gqa._runtime import native
+from jax_gqa._runtime import custom_call, native
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends from Hopper on
 _WORKSPACE_ALIGNMENT = 256
@@ -91,11 +91,12 @@ class Problem:
         """
         workspace = jax.ShapeDtypeStruct((WORKSPACE_BYTES + _WORKSPACE_ALIGNMENT,), np.uint8)
         call = jax.ffi.ffi_call(native.target_name("matmul"), (self.result_type(), workspace))
-        return call(
+        result, _ = call(
             *arrays.values(),
             buffers=",".join([*arrays, "out", "workspace"]),
             algorithm=algorithm,
             alpha=np.float32(alpha),
             beta=np.float32(beta),
             **self.options(),
-        )[0]
+        )
+        return custom_call.computed_once(result)[0]

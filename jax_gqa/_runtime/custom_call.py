@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jaxlib.version
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -65,6 +66,16 @@ def _sharding_attributes(
     }
 
 
+def computed_once(*results: jax.Array) -> tuple[jax.Array, ...]:
+    """The results of one call, for lowering.
+
+    The XLA of jaxlib 0.11 makes a GPU call twice where a scan both uses and stacks a result, as
+    it does for a gradient. A barrier hides the call from that rewrite.
+    """
+    is_affected = jaxlib.version.__version__.startswith("0.11.")
+    return jax.lax.optimization_barrier(results) if is_affected else results
+
+
 def emit(
     context: mlir.LoweringRuleContext,
     handler: str,
@@ -90,7 +101,7 @@ def emit(
         operand_output_aliases={place[old]: place[new] for new, old in (aliases or {}).items()},
         extra_attributes=_sharding_attributes(operands, results) if divisible else {},
     )
-    return rule(
+    emitted = rule(
         context.replace(
             avals_in=[buffer.aval for buffer in operands],
             avals_out=[buffer.aval for buffer in results],
@@ -99,6 +110,12 @@ def emit(
         buffers=",".join(buffer.name for buffer in (*operands, *results)),
         **attributes,
     )
+    if aliases:
+        return emitted
+    types = [buffer.aval for buffer in results]
+    with meshes.no_mesh():
+        once = mlir.lower_fun(computed_once, multiple_results=True)
+        return once(context.replace(avals_in=types, avals_out=types), *emitted)
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
