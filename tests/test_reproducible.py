@@ -38,8 +38,11 @@ def test_options(backend, case):
     full={},
     causal_ragged=dict(is_causal=True, key_value_seq_lengths=[520, 0, 300, 129] * 4),
     segments=dict(query_segment_ids=random_segment_ids(16, 520, longest=400)),
+    # In a group, another warp of the Hopper kernel announces each addition.
+    grouped_causal_ragged=dict(N=4, K=2, is_causal=True, query_seq_lengths=[520, 0, 300, 9] * 4),
+    grouped_segments=dict(N=4, K=2, query_segment_ids=random_segment_ids(16, 520, longest=400)),
 )
 def test_more_tiles_than_multiprocessors(backend, case):
     """A tile that waits for its turn must never wait for one that has not started."""
-    problem = make(backend, B=16, T=520, N=3, K=3, reproducible=True, **case)
+    problem = make(backend, B=16, T=520, reproducible=True, **dict(N=3, K=3) | case)
     assert_every_run_is_the_same(problem, runs=50)

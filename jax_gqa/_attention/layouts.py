@@ -56,7 +56,10 @@ def forward(variant: Variant) -> ForwardTraits:
 
 def backward(variant: Variant) -> BackwardTraits:
     wide = max(variant.head_dim, variant.value_dim) > 128
-    consumer, producer = (232, 40) if variant.dropout or variant.segments else (240, 24)
+    has_busy_producers = variant.dropout or variant.segments or variant.reproducible
+    consumer, producer = (232, 40) if has_busy_producers else (240, 24)
+    rings = [(3, 3, 2), (3, 2, 2), (2, 2, 2)]
+    rings = [*rings, (2, 1, 2)] if wide else [(3, 3, 3), (3, 2, 3), *rings]
     return _first_that_fits(
         BackwardTraits(
             variant=variant,
@@ -64,12 +67,13 @@ def backward(variant: Variant) -> BackwardTraits:
             key_tile=64 if wide else 128,
             query_stages=query_stages,
             output_grad_stages=output_grad_stages,
+            score_grad_stages=score_grad_stages,
             bias_stages=2 if variant.copyable_bias and not wide else 0,
             consumer_registers=consumer,
             producer_registers=producer,
             section_megabytes=32,
         )
-        for query_stages, output_grad_stages in ((3, 3), (3, 2), (2, 2), (2, 1))
+        for query_stages, output_grad_stages, score_grad_stages in rings
     )
 
 

@@ -105,6 +105,7 @@ class BackwardTraits(Traits):
     source: ClassVar[str] = "hopper/backward.cu"
 
     output_grad_stages: int
+    score_grad_stages: int
     mask_stages: int = 3
 
     def _buffer_bytes(self) -> int:
@@ -113,7 +114,7 @@ class BackwardTraits(Traits):
             + self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
             + self.query_stages * 4 * self.row_term_floats
             + self.output_grad_stages * _tile_bytes(self.query_tile, self.variant.value_dim)
-            + 2 * _tile_bytes(self.key_tile, self.query_tile)  # dS
+            + self.score_grad_stages * _tile_bytes(self.key_tile, self.query_tile)
             + (self.key_tile == 64) * 4 * 64 * 64  # P, handed from one consumer to the other
             + self.variant.dropout * self.mask_stages * self.key_tile * 16
         )

@@ -1,4 +1,7 @@
 // The backward consumers for head sizes up to 128. Each owns 64 of the tile's 128 keys.
+//
+// They take turns on the tensor cores. In its turn, one starts a step's dV and dK, the last step's
+// dQ, and the next step's Q K^T. It works out P and dS during the other's turn.
 #pragma once
 
 #include "backward_query_grad.cuh"
@@ -7,6 +10,7 @@ namespace jax_gqa {
 
 class NarrowConsumer {
   static_assert(kWide || QueryGradPiece::kCount == 2, "each consumer takes one piece of dQ");
+  static_assert(kWide || (kQueryStages > 1 && kOutputGradStages > 1), "a turn spans two steps");
 
  public:
   JAX_GQA_INLINE NarrowConsumer(const BackwardParams& params, BackwardShared& shared, int index)
@@ -20,58 +24,86 @@ class NarrowConsumer {
   JAX_GQA_INLINE void run() {
     for (u32 item = 0; shared_.work.wait(item); ++item) {
       const Work& work = shared_.work[item];
-      const Range within_bounds = blocks_within_bounds(work, warp_row());
-      const u32 first_head = uniform(work.flat_head), first_step = step_;
+      StepWalk steps(work);
+      within_bounds_ = blocks_within_bounds(work, warp_row());
+      first_head_ = uniform(work.flat_head);
+      first_step_ = step_;
       key_grad_.clear();
       value_grad_.clear();
       shared_.key_pipe.wait(item);
-      for_each_step(work, problem_, [&](const BlockWalk& walk, int member) {
-        PackedScores kept_weights, score_grads;
-        differentiate_scores(work, walk, member, within_bounds, kept_weights, score_grads);
-        if (step_ == first_step) {
-          accumulate<false>(work, kept_weights, score_grads);
-        } else {
-          accumulate<true>(work, kept_weights, score_grads);
-        }
-        last_target_ = {flat_query_tile(problem_, first_head + member, walk.block()), walk.block()};
-        ++step_;
-      });
-      QueryGradPiece query_grad;
-      query_grad.start(shared_, step_ - 1, index_);
-      add_last_query_grad<0>(work, query_grad);
-      shared_.key_pipe.release(item);
-      last_target_.end_turn(params_, work, warp_);
 
+      first_step(work, steps);
+#pragma unroll 1
+      while (steps.advance(problem_, work)) next_step(work, steps);
+      last_step(work);
+
+      shared_.key_pipe.release(item);
+      target_.let_later_keys_add(params_, work, warp_);
       write_key_rows</*kOfValues=*/true>(params_, work, warp_row(), value_grad_);
       write_key_rows</*kOfValues=*/false>(params_, work, warp_row(), key_grad_);
     }
   }
 
  private:
-  using PackedScores = PackedFragment<kQueryTile>;
+  // The turns alone guard the buffers of dS. With only two, the other consumer may be reading the
+  // next one until its turn ends.
+  static constexpr bool kSharesInTurn = kScoreGradStages == 2;
 
   JAX_GQA_INLINE int warp_row() const { return 16 * warp_; }
 
-  // The first half of a step: P and dS from Q K^T and dO V^T.
-  JAX_GQA_INLINE void differentiate_scores(const Work& work, const BlockWalk& walk, int member,
-                                           Range within_bounds, PackedScores& kept_weights,
-                                           PackedScores& score_grads) {
-    Scores scores, weight_grads;
-    const u32 stage = shared_.query_pipe.wait(step_);
+  JAX_GQA_INLINE void first_step(const Work& work, const StepWalk& steps) {
+    Scores scores;
+    start_scores(scores);
+    differentiate_scores(work, steps, scores);
+  }
+
+  JAX_GQA_INLINE void next_step(const Work& work, const StepWalk& steps) {
+    Scores scores;
+    take_turn_for_gradients(work);
+    start_scores(scores);
+    turns_.pass();
+    differentiate_scores(work, steps, scores);
+  }
+
+  JAX_GQA_INLINE void last_step(const Work& work) {
+    take_turn_for_gradients(work);
+    turns_.pass();
+    if (step_ - 1 != first_step_) last_target_.let_later_keys_add(params_, work, warp_);
+    QueryGradPiece query_grad;
+    turns_.take();  // for the other consumer's dS
+    start_query_grad(query_grad);
+    turns_.pass();
+    target_.wait_for_earlier_keys(params_, work, warp_);
+    query_grad.finish<0>();
+    query_grad.add_to(params_, target_, warp_);
+  }
+
+  JAX_GQA_INLINE void start_scores(Scores& scores) {
+    const auto& queries = shared_.queries[shared_.query_pipe.wait(step_)];
     start_product<kHeadDim>(scores, shared_.keys.over_channels(64 * index_),
-                            shared_.queries[stage].over_channels());
+                            queries.over_channels());
+  }
+
+  // P and dS, from Q K^T and dO V^T.
+  JAX_GQA_INLINE void differentiate_scores(const Work& work, const StepWalk& steps,
+                                           Scores& scores) {
+    Scores weight_grads;
     const auto& output_grads = shared_.output_grads[shared_.output_grad_pipe.wait(step_)];
     start_product<kValueDim>(weight_grads, shared_.values.over_channels(64 * index_),
                              output_grads.over_channels());
-    const RowTerms& terms = shared_.row_terms[stage];
-    const ScoreRule rule(problem_, work, member, warp_row(), walk.block());
+    // The last turn added the dQ of two steps ago. The products hide the fence.
+    if (step_ - first_step_ > 1) last_target_.let_later_keys_add(params_, work, warp_);
+    const BlockWalk& walk = steps.blocks();
+    const RowTerms& terms = shared_.row_terms[step_ % kQueryStages];
+    const ScoreRule rule(problem_, work, steps.member(), warp_row(), walk.block());
+    const BackwardMask::Flags flags = shared_.read_flags(step_, warp_row());
 
     finish_products<1>(scores);
     rule.cap(scores);
     if constexpr (kSoftcap) {
       // The cap's derivative is used up now, as there are no registers to keep it in.
       finish_products<0>(weight_grads);
-      terms.centre(weight_grads, shared_.read_flags(step_, warp_row()));
+      terms.centre(weight_grads, flags);
       weight_grads.for_each([&](float& x, int group, int half, int odd) {
         x *= rule.cap_derivative(scores.at(group, half, odd));
       });
@@ -83,18 +115,18 @@ class NarrowConsumer {
     } else {
       rule.add_terms(scores);
     }
-    rule.hide(scores, within_bounds.contains(walk.block()), walk.segments_alike());
+    rule.hide(scores, within_bounds_.contains(walk.block()), walk.segments_alike());
     terms.weigh(scores, rule.unit());
     pin(scores);
-    // Waiting here also stops the assembler from lifting the next wait above the exponentials.
-    auto& shared_score_grads = shared_.score_grads[shared_.score_pipe.acquire(step_)];
-    const BackwardMask::Flags flags = shared_.read_flags(step_, warp_row());
     shared_.release_flags(step_);
     finish_products<0>(weight_grads);
     differentiate(scores, weight_grads, terms, flags);
-    kept_weights = packed(scores);
-    score_grads = packed(weight_grads);
-    shared_score_grads.write_rows(warp_row(), score_grads);
+    kept_weights_ = packed(scores);
+    score_grads_ = packed(weight_grads);
+    if constexpr (!kSharesInTurn) share_score_grads();
+
+    last_target_ = target_;
+    target_ = {flat_query_tile(problem_, first_head_ + steps.member(), walk.block()), walk.block()};
   }
 
   // With P' the weights that dropout keeps, dS = P' dP - P delta, short of dropout's rescale.
@@ -112,34 +144,42 @@ class NarrowConsumer {
     });
   }
 
-  // The second half: this step's dV and dK, and the last step's dQ. dQ needs both consumers' dS;
-  // lagging by a step lets them run half a step apart, one multiplying while the other does not.
-  template <bool kHasLastStep>
-  JAX_GQA_INLINE void accumulate(const Work& work, PackedScores& kept_weights,
-                                 PackedScores& score_grads) {
-    QueryGradPiece query_grad;
-    turns_.take();
-    if constexpr (kHasLastStep) query_grad.start(shared_, step_ - 1, index_);
-    start_adding_product(value_grad_, kept_weights,
-                         shared_.output_grads[step_ % kOutputGradStages].over_rows());
-    start_adding_product(key_grad_, score_grads, shared_.queries[step_ % kQueryStages].over_rows());
-    turns_.pass();
-    publish_shared_stores();
-    shared_.score_pipe.full[step_].arrive_as_warp();
-    if constexpr (kHasLastStep) add_last_query_grad<2>(work, query_grad);
-    finish_products<1>(value_grad_, kept_weights);
-    shared_.output_grad_pipe.release(step_);
-    finish_products<0>(key_grad_, score_grads);
-    shared_.query_pipe.release(step_);
-    if constexpr (kHasLastStep) last_target_.end_turn(params_, work, warp_);
+  JAX_GQA_INLINE void share_score_grads() {
+    shared_.score_grads[step_ % kScoreGradStages].write_rows(warp_row(), score_grads_);
   }
 
-  template <int kLater>
-  JAX_GQA_INLINE void add_last_query_grad(const Work& work, QueryGradPiece& query_grad) {
-    last_target_.wait_for_turn(params_, work, warp_);
-    query_grad.finish<kLater>();
-    shared_.score_pipe.release(step_ - 1);
-    query_grad.add_to(params_, last_target_, warp_);
+  // Ends a step. dQ needs both consumers' dS, so it lags by one.
+  JAX_GQA_INLINE void take_turn_for_gradients(const Work& work) {
+    if (step_ == first_step_) {
+      turns_.take();
+      start_key_and_value_grads();
+    } else {
+      QueryGradPiece query_grad;
+      last_target_.wait_for_earlier_keys(params_, work, warp_);
+      turns_.take();
+      start_query_grad(query_grad);
+      start_key_and_value_grads();
+      query_grad.finish<2>();
+      query_grad.add_to(params_, last_target_, warp_);
+    }
+    finish_products<1>(value_grad_, kept_weights_);
+    shared_.output_grad_pipe.release(step_);
+    finish_products<0>(key_grad_, score_grads_);
+    shared_.query_pipe.release(step_);
+    ++step_;
+  }
+
+  JAX_GQA_INLINE void start_query_grad(QueryGradPiece& query_grad) {
+    query_grad.start(shared_, (step_ - 1) % kScoreGradStages, index_);
+  }
+
+  JAX_GQA_INLINE void start_key_and_value_grads() {
+    start_adding_product(value_grad_, kept_weights_,
+                         shared_.output_grads[step_ % kOutputGradStages].over_rows());
+    start_adding_product(key_grad_, score_grads_,
+                         shared_.queries[step_ % kQueryStages].over_rows());
+    if constexpr (kSharesInTurn) share_score_grads();
+    publish_shared_stores();
   }
 
   const BackwardParams& params_;
@@ -149,8 +189,12 @@ class NarrowConsumer {
   const int index_;
   const int warp_;  // counted through both consumers
 
-  u32 step_ = 0;  // counted over the block's whole life
-  QueryGradTarget last_target_;
+  u32 step_ = 0;                 // counted over the block's whole life
+  u32 first_step_, first_head_;  // of the item
+  Range within_bounds_;
+  QueryGradTarget target_ = {}, last_target_;
+
+  PackedFragment<kQueryTile> kept_weights_, score_grads_;
   Fragment<kHeadDim> key_grad_;
   Fragment<kValueDim> value_grad_;
 };

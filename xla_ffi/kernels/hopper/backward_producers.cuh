@@ -14,7 +14,8 @@ class BackwardLoader {
 
   JAX_GQA_INLINE void run() {
     const auto write_empty = [&](const Work& work) { write_unseen_keys(work); };
-    for (u32 item = 0; shared_.work.claim(problem_, params_.schedule, item, write_empty); ++item) {
+    u32 item = 0;
+    for (; shared_.work.claim(problem_, params_.schedule, item, write_empty); ++item) {
       const Work& work = shared_.work[item];
       if (elected()) {
         shared_.keys.prefetch(key_rows(params_.key_map, work));
@@ -30,8 +31,17 @@ class BackwardLoader {
                             member_slice(problem_.bias, work.bias_slice, member), work.first_row,
                             walk.block() * kQueryTile);
         }
+        // Free keys mean that the last item is done. A free stage of queries means that its step
+        // is, but for dQ, which lags.
+        additions_.announce_before(params_, step_ == first_step ? step_ : step_ - kQueryStages);
+        additions_.expect(step_, flat_query_tile(problem_, work.flat_head + member, walk.block()),
+                          work.tile());
         ++step_;
       });
+    }
+    if constexpr (kReproducible) {
+      shared_.key_pipe.acquire(item);
+      additions_.announce_before(params_, step_);
     }
   }
 
@@ -79,6 +89,7 @@ class BackwardLoader {
   const Problem& problem_;
   BackwardShared& shared_;
   TileLoader loader_;
+  PendingAdditions additions_;
   u32 step_ = 0;
 };
 
@@ -88,7 +99,7 @@ JAX_GQA_INLINE void draw_masks(const Problem& problem, BackwardShared& shared, i
   for (u32 item = 0, step = 0; shared.work.wait(item); ++item) {
     const Work& work = shared.work[item];
     for_each_step(work, problem, [&](const BlockWalk& walk, int member) {
-      if (step % kMaskStages == stage) {
+      if (uniform(step) % kMaskStages == stage) {
         const MaskSource source(problem, work.flat_head + member);
         shared.mask_pipe.acquire(step);
         shared.masks[stage].draw(source, walk.block() * kQueryTile, work.first_row);

@@ -1,13 +1,12 @@
 // The main backward kernel's shared memory, and the order of its steps.
 #pragma once
 
-#include "backward_workspace.cuh"
+#include "backward_order.cuh"
 #include "scheduler.cuh"
 
 namespace jax_gqa {
 
 constexpr int kConsumerWarps = 8;
-constexpr bool kWide = kKeyTile == 64;  // see backward_wide.cuh
 static_assert(kKeyTile <= 128 && kQueryTile <= 128);
 
 struct BackwardShared {
@@ -15,7 +14,7 @@ struct BackwardShared {
   SharedTile<kKeyTile, kValueDim> values;
   SharedTile<kQueryTile, kHeadDim> queries[kQueryStages];
   SharedTile<kQueryTile, kValueDim> output_grads[kOutputGradStages];
-  SharedTile<kKeyTile, kQueryTile> score_grads[2];
+  SharedTile<kKeyTile, kQueryTile> score_grads[kScoreGradStages];
   BiasTiles::Stages bias_stages;
   OptionalStages<Slab, kWide * 4> handed_weights;  // one for each warp
   OptionalStages<BackwardMask, kDropout * kMaskStages> masks;
@@ -26,7 +25,7 @@ struct BackwardShared {
   Pipeline<1> key_pipe;  // one step for each item of work
   Pipeline<kQueryStages> query_pipe;
   Pipeline<kOutputGradStages> output_grad_pipe;
-  Pipeline<2> score_pipe;
+  Pipeline<kScoreGradStages> score_pipe;  // this and the next serve the wide consumers
   Pipeline<1> weight_pipe;
   Pipeline<kMaskStages> mask_pipe;
   BiasTiles bias;
@@ -54,27 +53,51 @@ struct BackwardShared {
   }
 };
 
-// Calls visit(walk, head within the item's) for each step of an item, in an order that brings the
-// running blocks to the same queries at nearly the same time, while L2 holds them. Under a causal
-// mask all start at the last tile of queries, and stay together by taking each tile's heads in
-// turn. Under a window each starts further on, and trails the least by finishing a head first.
+// A warp's place among the steps of an item. Their order brings the running blocks to the same
+// queries at nearly the same time, while L2 holds them. Under a causal mask all start at the last
+// tile of queries, and stay together by taking each tile's heads in turn. Under a window each
+// starts further on, and trails the least by finishing a head first.
+class StepWalk {
+ public:
+  JAX_GQA_INLINE explicit StepWalk(const Work& work)
+      : head_by_head_(uniform(int(has_window(work.bounds)))),
+        members_(uniform(work.members)),
+        blocks_(work) {}
+
+  JAX_GQA_INLINE const BlockWalk& blocks() const { return blocks_; }
+  JAX_GQA_INLINE int member() const { return member_; }  // the head, within the item's
+
+  // False if this was the last step.
+  JAX_GQA_INLINE bool advance(const Problem& problem, const Work& work) {
+    if (!head_by_head_) {
+      if (++member_ < members_) return true;
+      member_ = 0;
+    }
+    if (blocks_.advance(problem, work)) return true;
+    if (!head_by_head_ || ++member_ == members_) return false;
+    blocks_ = BlockWalk(work);
+    return true;
+  }
+
+ private:
+  JAX_GQA_INLINE static bool has_window(const Bounds& bounds) {
+    return bounds.high - bounds.low <= bounds.keys - bounds.keys / 4;
+  }
+
+  const bool head_by_head_;
+  const int members_;
+  BlockWalk blocks_;
+  int member_ = 0;
+};
+
+// Calls visit(blocks, member) for each step of an item.
 template <class Visit>
 JAX_GQA_INLINE void for_each_step(const Work& work, const Problem& problem, Visit visit) {
-  const Bounds& bounds = work.bounds;
-  const bool head_by_head = uniform(int(bounds.high - bounds.low <= bounds.keys - bounds.keys / 4));
-  const int members = uniform(work.members);
-  BlockWalk walk(work);
+  StepWalk steps(work);
 #pragma unroll 1
-  for (int member = 0;;) {
-    visit(walk, member);
-    if (!head_by_head) {
-      if (++member < members) continue;
-      member = 0;
-    }
-    if (walk.advance(problem, work)) continue;
-    if (!head_by_head || ++member == members) break;
-    walk = BlockWalk(work);
-  }
+  do {
+    visit(steps.blocks(), steps.member());
+  } while (steps.advance(problem, work));
 }
 
 // Writes a warp's 16 rows of dV, or of dK, straight from registers, so that the next keys can load

@@ -117,15 +117,16 @@ class WideConsumer {
     constexpr int kFirst = kOwnsValues, kMine = (QueryGradPiece::kCount - kFirst + 1) / 2;
     static_assert(kMine > 0);
     QueryGradPiece pieces[kMine];
+    const u32 stage = shared_.score_pipe.wait(step_ - 1);
     JAX_GQA_UNROLL
-    for (int i = 0; i < kMine; ++i) pieces[i].start(shared_, step_ - 1, kFirst + 2 * i);
-    target.wait_for_turn(params_, work, 4 * kFirst + warp_);
+    for (int i = 0; i < kMine; ++i) pieces[i].start(shared_, stage, kFirst + 2 * i);
+    target.wait_for_earlier_keys(params_, work, 4 * kFirst + warp_);
     JAX_GQA_UNROLL
     for (int i = 0; i < kMine; ++i) pieces[i].template finish<0>();
     shared_.score_pipe.release(step_ - 1);
     JAX_GQA_UNROLL
     for (int i = 0; i < kMine; ++i) pieces[i].add_to(params_, target, 4 * (kFirst + 2 * i) + warp_);
-    target.end_turn(params_, work, 4 * kFirst + warp_);
+    target.let_later_keys_add(params_, work, 4 * kFirst + warp_);
   }
 
   const BackwardParams& params_;

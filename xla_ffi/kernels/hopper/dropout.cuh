@@ -72,41 +72,43 @@ class BackwardMask {
   struct Flags {
     u32 words[2];
 
-    // Calls visit(kept, group, half, odd) for each of the thread's weights. Taking a byte's bits
-    // together lets one instruction turn several of them into predicates.
+    // Calls visit(kept, group, half, odd) for each of the thread's weights. Taking four bits of a
+    // byte together lets one instruction turn them into predicates. Taking eight spills registers.
     template <class Visit>
     JAX_GQA_INLINE void for_each(Visit visit) const {
       JAX_GQA_UNROLL
       for (int i = 0; i < 8 * kDraws; ++i) {
-        const int draw = i % kDraws, half = i / kDraws % 2, byte = i / kDraws / 2;
+        const int draw = i % 4 + i / 32 * 4, half = i / 4 % 2, byte = i / 8 % 4;
         const bool kept = !kDropout || (words[half] >> (8 * byte + 8 - kDraws + draw) & 1);
         visit(kept, draw / 2 * 4 + (byte & 2) + draw % 2, half, byte % 2);
       }
     }
   };
 
-  // One warp draws it all.
+  // One warp draws it all. Tiles of keys that are drawn together share part of Philox, but each
+  // takes four registers.
   JAX_GQA_INLINE void draw(const MaskSource& source, int first_query, int first_key) {
+    constexpr int kTiles = kKeyTile / kDropoutTile, kTogether = kDraws <= 4 ? kTiles : 1;
+    constexpr int kUnrolled = kTogether > 1 ? 1 : kDraws;
 #pragma unroll 1
-    for (int key_tile = 0; key_tile < kKeyTile / kDropoutTile; ++key_tile) {
-      uint4 bits = {};
-      JAX_GQA_UNROLL
-      for (int draw = 0; draw < kDraws; ++draw) {
-        const uint4 drawn = source.draw(u32(first_query) / kDropoutTile + draw / 2,
-                                        u32(first_key) / kDropoutTile + key_tile, lane(), draw % 2);
-        bits = {push(bits.x, drawn.x), push(bits.y, drawn.y), push(bits.z, drawn.z),
-                push(bits.w, drawn.w)};
+    for (int first = 0; first < kTiles; first += kTogether) {
+      uint4 bits[kTogether] = {};
+#pragma unroll kUnrolled
+      for (u32 draw = 0; draw < kDraws; ++draw) {
+        JAX_GQA_UNROLL
+        for (int i = 0; i < kTogether; ++i) {
+          push(bits[i], source.draw(u32(first_query) / kDropoutTile + draw / 2,
+                                    u32(first_key) / kDropoutTile + first + i, lane(), draw % 2));
+        }
       }
-      *reinterpret_cast<uint4*>(words_[key_tile * kDropoutTile + lane()]) = {
-          select_bytes(bits.x, bits.z, 0x5410), select_bytes(bits.x, bits.z, 0x7632),
-          select_bytes(bits.y, bits.w, 0x5410), select_bytes(bits.y, bits.w, 0x7632)};
+      JAX_GQA_UNROLL
+      for (int i = 0; i < kTogether; ++i) store(first + i, bits[i]);
     }
   }
 
   // `first_row` is the warp's first key, within the tile.
   JAX_GQA_INLINE Flags read(int first_row) const {
-    return {words_[first_row + fragment_row(0)][lane() % 4],
-            words_[first_row + fragment_row(1)][lane() % 4]};
+    return {words_[4 * first_row + lane()], words_[4 * (first_row + 8) + lane()]};
   }
 
  private:
@@ -117,7 +119,18 @@ class BackwardMask {
     return merged;
   }
 
-  alignas(16) u32 words_[kKeyTile][4];  // bytes: queries 0, 1, 16, 17, 2, 3, 18, 19, ...
+  JAX_GQA_INLINE static void push(uint4& bits, uint4 drawn) {
+    bits = {push(bits.x, drawn.x), push(bits.y, drawn.y), push(bits.z, drawn.z),
+            push(bits.w, drawn.w)};
+  }
+
+  JAX_GQA_INLINE void store(int key_tile, uint4 bits) {
+    *reinterpret_cast<uint4*>(&words_[4 * (key_tile * kDropoutTile + lane())]) = {
+        select_bytes(bits.x, bits.z, 0x5410), select_bytes(bits.x, bits.z, 0x7632),
+        select_bytes(bits.y, bits.w, 0x5410), select_bytes(bits.y, bits.w, 0x7632)};
+  }
+
+  alignas(16) u32 words_[kKeyTile * 4];  // a key's bytes: queries 0, 1, 16, 17, 2, 3, 18, 19, ...
 };
 
 }  // namespace jax_gqa
