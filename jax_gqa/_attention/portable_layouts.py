@@ -72,7 +72,7 @@ def decode(variant: Variant, target: Target, rows: int) -> DecodeTraits:
     """`rows` is the number of queries in a KV head's group."""
     variant = _essentials(variant, target, "cached", "paged")
     narrow = variant.value_dim * variant.element_bytes <= 256
-    rings = ((8, 1), (4, 1), (2, 1)) if target.is_amd else ((8, 3), (4, 3), (4, 2), (2, 2), (2, 1))
+    rings = ((8, 1), (4, 1), (2, 1)) if target.is_amd else ((8, 2), (4, 3), (4, 2), (2, 2), (2, 1))
     candidates = (
         DecodeTraits(
             target=target,
