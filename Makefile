@@ -4,7 +4,7 @@
 # make test            the test suite, with the GPU tests where there is a GPU
 # make test-large      the tests at full size (needs a GPU)
 # make memcheck        the GPU kernels under compute-sanitizer (needs a GPU and the CUDA toolkit)
-# make racecheck       the same for races in the portable kernels
+# make racecheck       the same for races in shared memory
 # make synccheck       the same for the misuse of barriers
 # make initcheck       the same for reads of global memory that nothing has written
 # make test-sanitized  the C++ under AddressSanitizer and UBSan (needs g++ and libamdhip64-dev)
@@ -112,15 +112,14 @@ SANITIZER = JAX_GQA_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_ALLOCATOR=platform \
 
 memcheck: TOOL_OPTIONS = --report-api-errors no
 # initcheck has to see every kernel's writes, XLA's too.
-synccheck: TOOL_OPTIONS = --kernel-name kns=jax_gqa
+racecheck synccheck: TOOL_OPTIONS = --kernel-name kns=jax_gqa
+# docs/testing.md gives these tools' limits.
+racecheck initcheck: export JAX_GQA_UNDER_SANITIZER = 1
+racecheck synccheck initcheck: LEFT_OUT = --ignore tests/test_matmul.py
 
-memcheck synccheck initcheck: install test-tools
+memcheck racecheck synccheck initcheck: install test-tools
 	for kernels in "" portable; do JAX_GQA_KERNELS=$$kernels $(SANITIZER) --tool $@ \
-		$(TOOL_OPTIONS) $(PYTEST) -m memcheck $(ARGS) || exit; done
-
-racecheck: install test-tools
-	JAX_GQA_KERNELS=portable $(SANITIZER) --tool racecheck --kernel-name kns=jax_gqa \
-		$(PYTEST) -m memcheck $(ARGS)
+		$(TOOL_OPTIONS) $(PYTEST) -m memcheck $(LEFT_OUT) $(ARGS) || exit; done
 
 SANITIZED := build/sanitized
 # Unoptimised, because the optimiser takes minutes over instrumented kernels.

@@ -25,7 +25,7 @@ pytest.register_assert_rewrite("sharded", "support")
 
 from support import backends  # noqa: E402
 
-from jax_gqa._runtime import native  # noqa: E402
+from jax_gqa._runtime import compiler, native  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -67,6 +67,19 @@ def default_device(request):
         pytest.skip("no NVIDIA GPU")
     with jax.default_device(device):
         yield device
+
+
+@pytest.fixture(autouse=True)
+def build_for_a_sanitizer(monkeypatch):
+    """JAX_GQA_UNDER_SANITIZER=1 sets kUnderSanitizer in the Hopper kernels."""
+    if os.environ.get("JAX_GQA_UNDER_SANITIZER") == "1":
+        source_of = compiler.specialised
+
+        def specialised(name, *rest):
+            switch = "#define JAX_GQA_UNDER_SANITIZER\n" if name.startswith("hopper/") else ""
+            return switch + source_of(name, *rest)
+
+        monkeypatch.setattr(compiler, "specialised", specialised)
 
 
 @pytest.fixture(params=backends.params(backends.EVERY))

@@ -37,6 +37,12 @@ def test_many_tiles_some_of_them_empty(backend, dropout):
     check(problem)
 
 
+def test_long_runs_of_empty_tiles(backend, dropout):
+    """A block meets more of them in a row than the 32 that it can put off."""
+    lengths = [0] * 400 + [17, 3] + [0] * 398
+    check(make(backend, B=800, T=17, N=16, K=1, D=8, query_seq_lengths=lengths, **dropout))
+
+
 @cases(
     one_short_tile_each=dict(B=100, T=20, N=8, K=8),
     long_and_causal=dict(B=3, T=700, N=16, K=16, is_causal=True),

@@ -120,6 +120,7 @@ class ForwardConsumer {
     rule.hide(scores, within_bounds_.contains(walk_.block()), walk_.segments_alike());
     const Correction correction = softmax_.weigh(scores, rule.unit());
     pin(scores);  // keeps the exponentials ahead of the work on the output
+    if constexpr (kDropout) shared_.mask_pipe.wait(step_);  // while P V runs
     return correction;
   }
 
@@ -127,7 +128,7 @@ class ForwardConsumer {
   JAX_GQA_INLINE void keep_weights(const Scores& scores) {
     weights_ = packed(scores);
     if constexpr (kDropout) {
-      shared_.masks[shared_.mask_pipe.wait(step_)].apply(weights_, warp_row_);
+      shared_.masks[step_ % kMaskStages].apply(weights_, warp_row_);
       shared_.mask_pipe.release(step_);
     }
     ++step_;

@@ -1,29 +1,17 @@
 // The warps of the forward kernel that move data and draw masks.
 #pragma once
 
-#include "../common/math.cuh"
 #include "cache_tiles.cuh"
+#include "forward_empty_tiles.cuh"
 #include "forward_shared.cuh"
 #include "loader.cuh"
 
 namespace jax_gqa {
 
-JAX_GQA_INLINE void write_tile_without_keys(const ForwardParams& params, const Work& work) {
-  const Problem& problem = params.problem;
-  const Range rows = {work.first_row, smaller(work.first_row + kQueryTile, problem.queries)};
-  const bool refused = kCached && problem.bounds[work.flat_kv_head].queries == kRefused;
-  fill_rows(params.output, work.batch, work.head, rows, problem.value_dim, refused ? kTwoNans : 0);
-  const i64 first = i64(work.flat_head) * problem.queries;
-#pragma unroll 1
-  for (int row = rows.begin + lane(); row < rows.end; row += 32) {
-    problem.row_max[first + row] = minus_infinity();
-    problem.log_sum[first + row] = 0;
-  }
-}
-
 JAX_GQA_INLINE void claim_tiles_and_load_queries(const ForwardParams& params,
                                                  ForwardShared& shared) {
-  const auto write_empty = [&](const Work& work) { write_tile_without_keys(params, work); };
+  EmptyTiles empty(params);
+  const auto write_empty = [&](const Work& work) { empty.put_off(work); };
   for (u32 tile = 0; shared.work.claim(params.problem, params.schedule, tile, write_empty);
        ++tile) {
     if (elected()) {
@@ -35,8 +23,10 @@ JAX_GQA_INLINE void claim_tiles_and_load_queries(const ForwardParams& params,
       queries.load(from, shared.row_pipe.full[tile]);
     }
     __syncwarp();
+    empty.write_all();
     shared.time_to_claim.wait(tile);
   }
+  empty.write_all();
 }
 
 // Calls visit(tile, work, walk, step) for each block of keys of each tile.
@@ -101,6 +91,12 @@ JAX_GQA_INLINE void store_outputs(const ForwardParams& params, ForwardShared& sh
   for (u32 tile = 0; shared.work.wait(tile); ++tile) {
     const Work& work = shared.work[tile];
     const auto& outputs = shared.rows[shared.output_written.wait(tile)].outputs;
+    if constexpr (kUnderSanitizer) {  // initcheck does not see the copy engine's stores
+      fill_rows(params.output, work.batch, work.head, rows_of_tile(params.problem, work.first_row),
+                params.problem.value_dim, kTwoNans);
+      complete_global_stores();
+      __syncwarp();
+    }
     if (elected()) {
       outputs.store({params.output_map, work.batch, work.head, work.first_row, rows, rows});
       wait_for_stores_to_leave<0>();

@@ -20,17 +20,22 @@ JAX_GQA_INLINE void publish_barriers() {
   __syncthreads();
 }
 
+// racecheck does not see that one lane arrives for a warp that has just synchronised.
+constexpr int kArrivingLanes = kUnderSanitizer ? 32 : 1;
+
 // Completes a round each time its arrivals, and any bytes that it was told to expect, are in.
 class Barrier {
  public:
   JAX_GQA_INLINE u32 address() const { return shared_address(&state_); }
 
   JAX_GQA_INLINE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()),
+                 "r"(arrivals * kArrivingLanes));
   }
 
   // One arrival for the whole warp.
   JAX_GQA_INLINE void arrive_as_warp() {
+    if constexpr (kArrivingLanes > 1) return arrive(1);
     __syncwarp();
     asm volatile(
         "{.reg .pred p; elect.sync _|p, 0xffffffff;"
@@ -39,6 +44,7 @@ class Barrier {
   }
 
   JAX_GQA_INLINE void arrive_expecting(u32 bytes) {
+    if constexpr (kArrivingLanes > 1) arrive(kArrivingLanes - 1);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
@@ -55,6 +61,11 @@ class Barrier {
   }
 
  private:
+  JAX_GQA_INLINE void arrive(u32 count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count)
+                 : "memory");
+  }
+
   u64 state_;
 };
 

@@ -55,6 +55,12 @@ JAX_GQA_INLINE void load_record(Record& destination, const Record* source, Barri
       : "memory");
 }
 
+// Keeps the copy engine's later stores to global memory from overtaking this thread's own.
+JAX_GQA_INLINE void complete_global_stores() {
+  __threadfence();
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 JAX_GQA_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the last `kPending` commits have left shared memory.

@@ -7,6 +7,13 @@ namespace jax_gqa {
 
 constexpr int kWarpgroupThreads = 128;
 
+// The tests ask for this build where compute-sanitizer would not follow the usual one.
+#ifdef JAX_GQA_UNDER_SANITIZER
+constexpr bool kUnderSanitizer = true;
+#else
+constexpr bool kUnderSanitizer = false;
+#endif
+
 JAX_GQA_INLINE int warp_in_group() { return uniform(threadIdx.x / 32 % 4); }
 JAX_GQA_INLINE int warpgroup() { return uniform(threadIdx.x / kWarpgroupThreads); }
 
