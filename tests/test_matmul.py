@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import matmul_cases
-from support.matmul_cases import FLOAT8, RAGGED, WIDE, Case, assert_no_product_is_xlas
+from support.matmul_cases import FLOAT8, WIDE, Case, assert_no_product_is_xlas
 
 import jax_gqa
 from jax_gqa._cli import matmul_trial, trial
@@ -31,16 +31,8 @@ def test_float64():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(
-            case, marks=[pytest.mark.memcheck] * (case in (*RAGGED, FLOAT8[1], FLOAT8[-1]))
-        )
-        for case in (*WIDE, *FLOAT8)
-    ],
-    ids=str,
-)
+@pytest.mark.memcheck
+@pytest.mark.parametrize("case", [*WIDE, *FLOAT8], ids=str)
 def test_on_the_library(case, default_device):
     if case in FLOAT8:
         skip_without_float8(default_device)
@@ -48,6 +40,7 @@ def test_on_the_library(case, default_device):
 
 
 @pytest.mark.gpu
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "tf32", "float32", "float8"])
 def test_every_combination_on_the_library(dtype, default_device):
     if dtype == "float8":

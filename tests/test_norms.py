@@ -25,6 +25,7 @@ def test_rows_of_every_length(length, dtype):
     check(make(GPU, (min(1201, 10**6 // length), length), dtype, centred=centred))
 
 
+@pytest.mark.memcheck
 @on_cpu_and_gpu
 @cases(
     layer_norm=dict(shape=(3, 7, 96)),

@@ -165,13 +165,10 @@ def every_combination(dtype):
 
 
 _STRIDED, _ROWS, _SHARED_A = (BATCHES[name] for name in ("strided", "rows", "shared_a"))
-RAGGED = (
+WIDE = (
     Case("bfloat16", "NT", _STRIDED, "one", "gelu", "static", sizes=(7, 13, 9)),
     Case("float16", "TN", _SHARED_A, "one", "relu", "traced", sizes=(33, 130, 1)),
     Case("tf32", "NN", _ROWS, "one", factors="alpha", sizes=(1, 67, 35)),
-)
-WIDE = (
-    *RAGGED,
     Case("bfloat16"),
     Case("bfloat16", "TT", _ROWS, "one", "relu", "traced"),
     Case("bfloat16", "NN", _STRIDED, "each", "gelu"),
