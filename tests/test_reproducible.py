@@ -40,6 +40,10 @@ def test_options(backend, case):
     segments=dict(query_segment_ids=random_segment_ids(16, 520, longest=400)),
     # In a group, another warp of the Hopper kernel announces each addition.
     grouped_causal_ragged=dict(N=4, K=2, is_causal=True, query_seq_lengths=[520, 0, 300, 9] * 4),
+    # The window hides little of a short sequence, so each block meets both ways of announcing.
+    grouped_window=dict(
+        N=4, K=2, local_window_size=(100, 30), query_seq_lengths=[520, 150, 130, 400] * 4
+    ),
     grouped_segments=dict(N=4, K=2, query_segment_ids=random_segment_ids(16, 520, longest=400)),
 )
 def test_more_tiles_than_multiprocessors(backend, case):

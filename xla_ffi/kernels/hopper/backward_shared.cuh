@@ -80,10 +80,6 @@ class StepWalk {
   }
 
  private:
-  JAX_GQA_INLINE static bool has_window(const Bounds& bounds) {
-    return bounds.high - bounds.low <= bounds.keys - bounds.keys / 4;
-  }
-
   const bool head_by_head_;
   const int members_;
   BlockWalk blocks_;
