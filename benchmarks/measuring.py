@@ -66,10 +66,15 @@ def compiled(
 
 
 def start_quickly(
-    pool: Executor, function: Callable[..., Any], *shapes: Any, donate: tuple[int, ...] = ()
+    pool: Executor,
+    function: Callable[..., Any],
+    *shapes: Any,
+    options: Mapping[str, Any] | None = None,
+    donate: tuple[int, ...] = (),
 ) -> Future[jax.stages.Compiled]:
     """Starts compiling in `pool`, without tuning any product."""
-    return pool.submit(compiled, function, *shapes, options=checking.QUICK_COMPILE, donate=donate)
+    options = {**checking.QUICK_COMPILE, **(options or {})}
+    return pool.submit(compiled, function, *shapes, options=options, donate=donate)
 
 
 def copied_arrays(program: jax.stages.Compiled) -> list[str]:

@@ -123,9 +123,11 @@ class StepComparison:
         begin = functools.partial(initial_state, case)
         self._begin = measuring.start_quickly(pool, begin)
         shapes = jax.eval_shape(begin), self._tokens
+        # XLA aborts when it records cuDNN's dropout into the command buffer of a loop.
+        options = contenders.NO_COMMAND_BUFFERS if case.dropout_rate else None
         self._steps = {
             name: measuring.start_quickly(
-                pool, functools.partial(step, builder, case), *shapes, donate=(0,)
+                pool, functools.partial(step, builder, case), *shapes, options=options, donate=(0,)
             )
             for name, builder in builders.items()
         }
