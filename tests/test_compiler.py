@@ -1,6 +1,7 @@
 """The run-time compiler, its disk cache, and what happens when either cannot serve."""
 
 import errno
+import hashlib
 import logging
 import os
 import stat
@@ -177,14 +178,20 @@ def test_threads_race_on_an_empty_cache(build):
     assert {binary.image for binary in raced} == {stored.image}
 
 
-def test_processes_race_on_an_empty_cache_and_one_dies_writing(sources):
+def test_processes_race_on_an_empty_cache_and_one_dies_writing(sources, build):
     dying = "import os; os.replace = lambda *_: os._exit(9)\n" + BUILD_AND_REPORT
-    assert subprocess.run([sys.executable, "-Bc", dying, str(sources)]).returncode == 9
-    assert [path.suffix for path in cached_files()] == [".part"]
+    # It writes even if another has finished first.
+    dying = "from jax_gqa._runtime import disk_cache; disk_cache.load = lambda _: None\n" + dying
+    victim = subprocess.Popen([sys.executable, "-Bc", dying, str(sources)])
     processes = [start_process(sources) for _ in range(7)]
-    digests = {process.communicate()[0] for process in processes}
-    assert [process.returncode for process in processes] == [0] * 7
-    assert len(digests) == 1
+    digests = {process.communicate()[0].strip() for process in processes}
+    assert [process.wait() for process in (victim, *processes)] == [9] + [0] * 7
+    assert sorted(path.suffix for path in cached_files()) == [".bin", ".part"]
+
+    for path in cached_files():
+        path.unlink()
+    serial, compiled = build()
+    assert compiled and digests == {hashlib.sha256(serial.image).hexdigest()}
 
 
 def test_compile_error_carries_the_compilers_words(build, sources):
@@ -223,6 +230,8 @@ def test_missing_nvrtc_names_the_cure(monkeypatch):
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
     with pytest.raises(jax_gqa.KernelError, match=r"NVRTC.*did not load.*jax-gqa\[cuda13\]"):
         lower_for_cuda()
+    ones = jnp.ones((1, 4, 1, 8))
+    assert jnp.allclose(jax_gqa.attention(ones, ones, ones, implementation="native"), 1)
 
 
 @pytest.mark.parametrize(

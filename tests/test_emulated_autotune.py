@@ -115,6 +115,13 @@ def test_products_of_one_size_with_other_options_have_entries_of_their_own(contr
     used = [launches_of(controls, case) for case in (square, *others)]
     assert used == [{lt.FASTEST: 1}] * 2 + [{lt.FIRST_CHOICE: 1}] * 2
 
+    controls.hidden = ONLY_THE_FASTEST
+    for case in others[1:]:
+        jax_gqa.autotune(case, case.arrays())
+    assert len(json.loads(tuning_file.path().read_text())["entries"]) == 4
+    controls.hidden = 0
+    assert [launches_of(controls, case) for case in others] == [{lt.FASTEST: 1}] * 3
+
 
 def test_a_sharded_step_is_tuned_for_one_device_with_its_backward_products(controls):
     specs = ({"a": P("batch"), "b": P(), "bias": P()}, P("batch"))

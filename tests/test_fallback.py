@@ -118,9 +118,17 @@ def test_mismatched_extension_names_the_cause_and_the_cure(
         lower_for("cpu", implementation="native")
 
 
-def test_import_works_without_the_extension():
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "import sys; sys.modules['jax_gqa._native'] = None",
+        "import jax, jaxlib.version; jaxlib.version.__version__ = '0.9.0'",
+    ],
+    ids=["missing_extension", "old_jaxlib"],
+)
+def test_jax_works_beside_an_unusable_extension(damage):
     program = (
-        "import sys; sys.modules['jax_gqa._native'] = None\n"
+        f"{damage}\n"
         "import jax, jax_gqa\n"
         "jax.config.update('jax_platforms', 'cpu')\n"
         "print(jax.numpy.arange(4).sum())"

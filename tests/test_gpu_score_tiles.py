@@ -61,6 +61,14 @@ def test_many_tiles_of_a_shared_bias_gradient(backend):
 
 
 @pytest.mark.memcheck
+@backends.only(backends.GPU, backends.GPU_FLOAT16)
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_blocks_go_on_to_a_further_tile(backend, reproducible):
+    """272 tiles of keys. At D = 64 the bias leaves room for only two buffers of dS."""
+    check_causal(backend, B=68, T=136, N=4, K=2, bias="1NTS", reproducible=reproducible)
+
+
+@pytest.mark.memcheck
 @in_bfloat16
 @each_option
 def test_arrays_that_end_inside_a_tile(backend, case):
