@@ -179,9 +179,11 @@ def test_threads_race_on_an_empty_cache(build):
 
 
 def test_processes_race_on_an_empty_cache_and_one_dies_writing(sources, build):
-    dying = "import os; os.replace = lambda *_: os._exit(9)\n" + BUILD_AND_REPORT
-    # It writes even if another has finished first.
-    dying = "from jax_gqa._runtime import disk_cache; disk_cache.load = lambda _: None\n" + dying
+    dying = (
+        "import os; from jax_gqa._runtime import disk_cache\n"
+        "disk_cache.load = lambda _: None\n"  # so it writes even if another has finished first
+        "os.replace = lambda *_: os._exit(9)\n" + BUILD_AND_REPORT
+    )
     victim = subprocess.Popen([sys.executable, "-Bc", dying, str(sources)])
     processes = [start_process(sources) for _ in range(7)]
     digests = {process.communicate()[0].strip() for process in processes}
