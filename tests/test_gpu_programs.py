@@ -141,6 +141,36 @@ def test_a_transpose_would_be_seen(h100s, dtype, element):
     assert token_movers(text, element, least=head_major.size)
 
 
+def assert_decoding_is_one_call(queries, offset_shape, device):
+    def attend(query, key, lengths, offset):
+        visible = {"key_value_seq_lengths": lengths, "query_offset": offset}
+        window = (100, 0) if queries > 1 else None
+        return jax_gqa.attention(query, key, key, local_window_size=window, **visible)
+
+    sharding = jax.sharding.make_single_device_sharding(device)
+    array = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
+    tokens = array((4, queries, 32, 128), jnp.bfloat16), array((4, 512, 8, 128), jnp.bfloat16)
+    integers = array((4,), np.int32), array(offset_shape, np.int32)
+    text = jax.jit(attend).lower(*tokens, *integers).compile().as_text()
+    assert kernel_targets.called(text) == ["attention_decode"]
+    assert not token_movers(text, element=r"\w+")
+
+
+decoding_calls = pytest.mark.parametrize(("queries", "offset_shape"), [(1, ()), (4, ()), (4, (4,))])
+
+
+@pytest.mark.gpu
+@decoding_calls
+def test_decoding_is_one_call_on_this_gpu(queries, offset_shape, default_device):
+    assert_decoding_is_one_call(queries, offset_shape, default_device)
+
+
+@pytest.mark.cross_compiled
+@decoding_calls
+def test_decoding_is_one_call(queries, offset_shape, h100s):
+    assert_decoding_is_one_call(queries, offset_shape, h100s[0])
+
+
 LAYERS = {
     "attention": lambda x, w: jax_gqa.attention(x * w[0], x[:, :, :2] + w[1], x[:, :, 2:4] * w[2]),
     "norm": lambda x, w: sum(jax_gqa.rms_norm(x, w[0], residual=x * x)),

@@ -135,7 +135,8 @@ void decode_score_terms(const CallFrame& frame, const Decoder& decoder, Attentio
 }
 
 template <class Call>
-Call decode_inputs(const CallFrame& frame, const Decoder& decoder, Side statistics_side) {
+Call decode_inputs(const CallFrame& frame, const Decoder& decoder, Side statistics_side,
+                   bool has_bounds = true) {
   const AttentionShape& shape = decoder.shape;
   Call call{};
   call.type = decoder.type;
@@ -150,8 +151,10 @@ Call decode_inputs(const CallFrame& frame, const Decoder& decoder, Side statisti
     call.key = decoder.per_key(Side::kOperand, "key", shape.head_dim);
     call.value = decoder.per_key(Side::kOperand, "value", shape.value_dim);
   }
-  call.bounds = static_cast<const Bounds*>(
-      decoder.dense(Side::kOperand, "bounds", ffi::S32, {sizeof(Bounds) / 4}));
+  if (has_bounds) {
+    call.bounds = static_cast<const Bounds*>(
+        decoder.dense(Side::kOperand, "bounds", ffi::S32, {sizeof(Bounds) / 4}));
+  }
   call.dropout = {255, 1.0f};
   call.stream =
       decoder.optional<DropoutStream>("stream", ffi::U32, {shape.group, sizeof(DropoutStream) / 4});
@@ -195,9 +198,9 @@ Broadcast decode_broadcast(const CallFrame& frame, const ffi::AnyBuffer& buffer,
   return array;
 }
 
-AttentionCall decode_forward(const CallFrame& frame) {
+AttentionCall decode_forward(const CallFrame& frame, bool has_bounds) {
   const Decoder decoder(frame);
-  auto call = decode_inputs<AttentionCall>(frame, decoder, Side::kResult);
+  auto call = decode_inputs<AttentionCall>(frame, decoder, Side::kResult, has_bounds);
   call.sinks = decoder.optional<void>("sinks", decoder.wide, {decoder.shape.group});
   call.output = decoder.per_query(Side::kResult, "output", decoder.shape.value_dim);
   return call;

@@ -92,7 +92,7 @@ struct ScoreGradCall : AttentionInputs {
 };
 
 // All throw std::invalid_argument when the buffers disagree.
-AttentionCall decode_forward(const CallFrame& frame);
+AttentionCall decode_forward(const CallFrame& frame, bool has_bounds = true);
 AttentionGradCall decode_backward(const CallFrame& frame);
 ScoreGradCall decode_score_grad(const CallFrame& frame);
 

@@ -24,6 +24,7 @@ from jax_gqa._attention import (
 )
 from jax_gqa._attention.description import Description
 from jax_gqa._attention.named_axes import AxisName
+from jax_gqa._attention.plan import LONGEST_DECODED_QUERY
 
 
 def attention(
@@ -138,14 +139,18 @@ def attention(
         native_only=chosen == "native",
         precision=jax.default_matmul_precision.value,
     )
-    tables["bounds"] = bounds.make_bounds(
-        sizes,
-        is_causal=is_causal,
-        query_offset=query_offset,
-        local_window_size=local_window_size,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-    )
+    visibility = {
+        "is_causal": is_causal,
+        "query_offset": query_offset,
+        "local_window_size": local_window_size,
+        "query_seq_lengths": query_seq_lengths,
+        "key_value_seq_lengths": key_value_seq_lengths,
+    }
+    tables["bounds"] = bounds.make_bounds(sizes, **visibility)
+    if sizes.queries <= LONGEST_DECODED_QUERY and chosen != "xla" and bounds.is_staged(query):
+        rules, terms = bounds.make_terms(sizes, **visibility)
+        description = dataclasses.replace(description, bound_rules=rules)
+        tables |= terms
     if bias is not None:
         tables["bias"] = score_terms.bias_array(bias, sizes, wide)
     if mask is not None:

@@ -15,12 +15,16 @@ from jax.typing import DTypeLike
 
 Arrays = Mapping[str, jax.Array]
 
+# Tables that repeat what `bounds` says, for the GPU's decoding kernel; see bounds.py.
+BOUND_TERMS = ("bound_queries", "bound_keys", "bound_low", "bound_high")
+
 # The axes that follow [..., K].
 AXES: dict[str, tuple[str, ...]] = {
     "query": ("G", "T", "D"),
     "key": ("S", "D"),
     "value": ("S", "Dv"),
     "bounds": ("bound",),  # see bounds.py
+    **dict.fromkeys(BOUND_TERMS, ()),
     "stream": ("G", "word"),  # see dropout.py; absent without dropout
     # Each of these is absent unless the caller gave it; see score_terms.py and segments.py.
     "scale": (),

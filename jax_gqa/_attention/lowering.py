@@ -10,9 +10,10 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
-from jax_gqa._attention import buffers, dropout, gpu, partitioning, ungrouped
+from jax_gqa._attention import bounds, buffers, dropout, gpu, partitioning, ungrouped
+from jax_gqa._attention.description import BoundRule
 from jax_gqa._attention.plan import LONGEST_DECODED_QUERY, Call, Plan
-from jax_gqa._runtime import custom_call, native
+from jax_gqa._runtime import custom_call, meshes, native
 from jax_gqa._runtime.custom_call import Buffer
 from jax_gqa._runtime.errors import FallbackWarning, KernelError, NoKernelError
 
@@ -135,6 +136,23 @@ def emit(
     return values
 
 
+def _stays_whole(context: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will never divide the call. An exported program may later run on any mesh."""
+    for_export = context.module_context.lowering_parameters.for_export
+    return meshes.FreeAxes.of(context).devices == 1 and not for_export
+
+
+def _on_bound_terms(plan: Plan, rules: tuple[BoundRule, ...]) -> Plan:
+    """The terms lack the KV head's axis, so XLA cannot divide a call with this plan."""
+
+    def before(arrays: buffers.Arrays) -> buffers.Arrays:
+        return bounds.with_terms_alone(plan.before(arrays) if plan.before else arrays, rules)
+
+    named = zip(buffers.BOUND_TERMS, rules, strict=True)
+    shifts = {f"{name}_shift": np.int64(rule.shift) for name, rule in named}
+    return dataclasses.replace(plan, attributes={**plan.attributes, **shifts}, before=before)
+
+
 def lower_to_kernel(
     context: mlir.LoweringRuleContext,
     platform: str | None,
@@ -154,4 +172,10 @@ def lower_to_kernel(
         return divided
     if ungrouped.is_used(call.operands):
         return custom_call.emit_jax(context, kernel, call.operands, values)[1]
-    return emit(context, call, plan, values)
+    rules = call.description.bound_rules
+    if rules and plan.takes_bound_terms and _stays_whole(context):
+        return emit(context, call, _on_bound_terms(plan, rules), values, divisible=False)
+    named = zip(call.operands, values, strict=True)
+    kept = {name: value for name, value in named if name not in buffers.BOUND_TERMS}
+    call = dataclasses.replace(call, operands={name: call.operands[name] for name in kept})
+    return emit(context, call, plan, list(kept.values()))

@@ -29,6 +29,7 @@ class Plan:
     workspaces: Mapping[str, int] = dataclasses.field(default_factory=dict)  # floats per KV head
     scratch: Mapping[str, int] = dataclasses.field(default_factory=dict)  # floats per device
     token_major: bool = False  # keep the caller's [B, T, N, D] order in memory
+    takes_bound_terms: bool = False  # in place of `bounds`
 
     # For kernels that want their arrays in another form: plain JAX to run before and after them,
     # and the types of the results that `after` gets, where they differ from the call's.

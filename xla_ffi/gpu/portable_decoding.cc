@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "bound_terms.h"
 #include "cache_call.h"
 #include "portable_launch.h"
 
@@ -21,7 +22,7 @@ Program Decode::load(Stream stream, const CallFrame& frame) {
 }
 
 void Decode::launch(const Program& program, const CallFrame& frame) {
-  const AttentionCall call = decode_forward(frame);
+  const AttentionCall call = decode_forward(frame, frame.has("bounds"));
   const AttentionShape& shape = call.shape;
   const ParamsBuilder builder(frame, call, /*keys_are_rows=*/false);
   tile_count(shape.batch * shape.heads(), shape.queries);
@@ -31,6 +32,7 @@ void Decode::launch(const Program& program, const CallFrame& frame) {
   builder.fill(params);
   params.output = call.output;
   params.sinks = static_cast<const float*>(call.sinks);
+  fill_bound_terms(params.bounds, frame, call);
   params.batch = shape.batch;
   params.row_tiles = divide_up(rows, builder.query_tile);
   params.slot_rows = std::min(rows, builder.query_tile);

@@ -49,7 +49,7 @@ class Share {
     };
     piece = {sequence_,
              band_,
-             confined(given),
+             given,
              given.queries == kRefused,
              {key_at(begin), key_at(end)},
              int(keys_start / size_),
@@ -63,14 +63,14 @@ class Share {
   // In tiles of keys. A band takes room on the line even with no keys, so a team writes its zeros.
   static constexpr int kStartCost = 2 * kWaves, kSmallestShare = 2 * kStartCost;
 
+  // Confined to the arrays, but for kRefused queries, which see as little as none do.
   JAX_GQA_INLINE Bounds given_bounds(int sequence) const {
-    return params_.problem.bounds[i64(sequence) * params_.problem.kv_heads];
-  }
-  JAX_GQA_INLINE Bounds confined(const Bounds& given) const {
-    return given.confined(params_.problem.queries, params_.problem.keys);
+    const BoundTerm* terms = params_.bounds;
+    return {terms[0].of(sequence), terms[1].of(sequence), terms[2].of(sequence),
+            terms[3].of(sequence)};
   }
   JAX_GQA_INLINE Range visible_keys(const Bounds& given) const {
-    return confined(given).keys_of_any({0, params_.problem.queries});
+    return given.keys_of_any({0, params_.problem.queries});
   }
   JAX_GQA_INLINE static u32 cost_of(Range keys) {
     return kStartCost + u32(keys.size() + kKeyTile - 1) / kKeyTile;

@@ -44,6 +44,18 @@ struct ScoreGradParams : Inputs {
   bool of_slopes;
 };
 
+// One field of each sequence's Bounds. The limits keep the sum within the arrays.
+struct BoundTerm {
+  const int* values;  // never null, so that the kernel's four loads need no branch
+  u32 stride;
+  int lowest, highest;
+  u32 shift;  // modulo 2^32
+
+  JAX_GQA_INLINE int of(u32 sequence) const {
+    return int(u32(clamped(values[u64(sequence) * stride], lowest, highest)) + shift);
+  }
+};
+
 // The last band in a team's share; see decode_shares.cuh.
 struct alignas(16) SharedBand {
   int sequence, band;
@@ -58,6 +70,7 @@ constexpr int kCombineThreads = 128;
 struct DecodeParams : Inputs {
   Strided output;
   const float* sinks;
+  BoundTerm bounds[4];  // in place of problem.bounds
   int batch;
   int row_tiles;           // of each KV head
   int teams, team_size;    // of blocks
