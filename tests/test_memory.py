@@ -105,6 +105,7 @@ def test_only_a_wanted_gradient_costs_a_kernel_call(backend, wanted, calls):
 
     text = backend.jit(grad).lower(problem.inputs).as_text()
     assert kernel_targets.called(text).count(backend.target("score_grad")) == calls
+    assert kernel_targets.called(text).count(backend.target("backward")) == (wanted == "query")
 
 
 def test_the_backward_pass_is_handed_no_mask_and_no_scores():

@@ -217,6 +217,7 @@ AttentionGradCall decode_backward(const CallFrame& frame) {
   call.key_grad = decoder.per_key(Side::kResult, "key_grad", shape.head_dim);
   call.value_grad = decoder.per_key(Side::kResult, "value_grad", shape.value_dim);
   if (call.scales) call.scale_grad = decoder.statistic(Side::kResult, "scale_grad");
+  if (frame.has("delta")) call.delta = decoder.statistic(Side::kResult, "delta");
   return call;
 }
 

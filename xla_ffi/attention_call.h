@@ -79,6 +79,9 @@ struct AttentionGradCall : AttentionCall {
   const void* lse_grad;  // optional, like the statistics
   Strided query_grad, key_grad, value_grad;
   void* scale_grad;  // with `scales`: each row's share of its gradient, like the statistics
+  // Optional, like the statistics: sum(output_grad * output) - lse_grad, or 0 for a row that sees
+  // no key. Not for a ring, where a row may see keys of other calls only.
+  void* delta;
 };
 
 // Sums the scores' gradient, weight * (the weight's gradient - delta), over the heads that share a

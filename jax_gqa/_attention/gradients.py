@@ -1,6 +1,6 @@
 """The gradient of every input, from the backward kernels and a little arithmetic on rows.
 
-Each is a separate computation, so JAX drops those that nobody asks for.
+JAX drops each computation that nobody asks for.
 """
 
 import dataclasses
@@ -54,14 +54,19 @@ def _bias_grad(arrays: Arrays, description: Description) -> jax.Array:
 
 
 def of_inputs(arrays: Arrays, description: Description) -> Arrays:
-    """By input name. `arrays` holds the inputs, the forward results and their gradients."""
-    operands = {name: array for name, array in arrays.items() if name != "sinks"}
-    results = primitives.backward(operands, description)
+    """By input name. `arrays` holds the inputs, the forward results and their gradients.
+
+    It must hold `delta` too if the forward results cover more keys than this call has.
+    """
+    operands = {name: array for name, array in arrays.items() if name not in ("sinks", "delta")}
+    lacks_delta = "delta" not in arrays and bool(arrays.keys() & {"bias", "sinks", "slopes"})
+    wanted = dataclasses.replace(description, returns_delta=lacks_delta)
+    results = primitives.backward(operands, wanted)
     grads = {name: results[f"{name}_grad"] for name in buffers.DIFFERENTIABLE}
     if "scale" in arrays:
         grads["scale"] = results["scale_grad"].sum(axis=(-2, -1))
-    if arrays.keys() & {"bias", "sinks", "slopes"}:
-        arrays = {**arrays, "delta": buffers.delta_of(arrays)}
+    if lacks_delta:
+        arrays = {**arrays, "delta": results["delta"]}
     if "bias" in arrays:
         grads["bias"] = _bias_grad(arrays, description)
     if "sinks" in arrays:

@@ -142,8 +142,10 @@ def backward(arrays: Arrays, description: Description) -> Arrays:
     arrays = _with_row_scale(arrays)
     wanted = (name for name in (*buffers.DIFFERENTIABLE, "row_scale") if name in arrays)
     inputs = {name: arrays[name] for name in wanted}
-    grads = _pull_back(arrays, description, inputs, buffers.delta_of(arrays))
-    return {f"{name.removeprefix('row_')}_grad": grad for name, grad in grads.items()}
+    delta = buffers.delta_of(arrays)
+    grads = _pull_back(arrays, description, inputs, delta)
+    results = {f"{name.removeprefix('row_')}_grad": grad for name, grad in grads.items()}
+    return {**results, "delta": delta} if description.returns_delta else results
 
 
 def score_grad(arrays: Arrays, description: Description) -> Arrays:

@@ -39,8 +39,10 @@ def _forward_types(operands: Types, _: Description) -> Types:
     return {"output": output, "row_max": _per_row(query), "log_sum": _per_row(query)}
 
 
-def _backward_types(operands: Types, _: Description) -> Types:
+def _backward_types(operands: Types, description: Description) -> Types:
     types = {f"{name}_grad": operands[name] for name in buffers.DIFFERENTIABLE}
+    if description.returns_delta:
+        types["delta"] = _per_row(operands["query"])
     return {**types, "scale_grad": _per_row(operands["query"])} if "scale" in operands else types
 
 
@@ -86,6 +88,24 @@ class Pass(NamedPrimitive[Description]):
         return lowering.lower_to_kernel(context, platform, call, kernel, values)
 
 
+class _Delta(Pass):
+    """The backward pass's `delta` alone, which needs no kernel."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "delta",
+            lambda operands, _: {"delta": _per_row(operands["query"])},
+            lambda arrays, _: {"delta": buffers.delta_of(arrays)},
+        )
+
+    def in_plain_jax(self, arrays: Arrays, static: Description) -> Arrays:
+        return self._in_plain_jax(arrays, static)  # the heads' grouping does not matter
+
+    def lower(self, *_: Any, **__: Any) -> None:
+        return None
+
+
 forward = Pass("forward", _forward_types, plain.forward)
 backward = Pass("backward", _backward_types, plain.backward)
 score_grad = Pass("score_grad", _score_grad_types, plain.score_grad)
+backward.give_way_to(_Delta(), "delta")

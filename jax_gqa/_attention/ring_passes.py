@@ -76,6 +76,7 @@ def _backward(home: Arrays, description: Description, route: Route) -> Arrays:
     wide = home["row_max"].dtype
 
     def of_call(operands: Arrays, crosswise: bool) -> tuple[Arrays, Arrays]:
+        operands = {**operands, "delta": buffers.delta_of(operands)}
         grads = dict(gradients.of_inputs(operands, description))
         grads["query"] = buffers.ungroup_heads(grads["query"]).astype(wide)
         moving = {n: jnp.swapaxes(grads.pop(n), -3, -2).astype(wide) for n in ("key", "value")}

@@ -2,14 +2,15 @@
 
 import abc
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_gqa._runtime import devices
 
@@ -63,6 +64,23 @@ class NamedPrimitive(abc.ABC, Generic[Static]):
     def sorted_types(self, operands: Types, static: Static) -> Types:
         types = self.result_types(operands, static)
         return {name: types[name].update(weak_type=False) for name in sorted(types)}
+
+    def give_way_to(self, cheaper: "NamedPrimitive[Static]", result: str) -> None:
+        """Where a program uses only this result, `cheaper` makes it from the same operands."""
+
+        def prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+            call: JaxprEqn = rest[-1]  # newer JAX passes the live inputs ahead of it
+            if not any(used):
+                return [False] * len(call.invars), None
+            named = zip(call.params["names"], call.invars, strict=True)
+            operands = cast(Types, {name: operand.aval for name, operand in named})
+            names = sorted(self.result_types(operands, call.params["static"]))
+            if list(itertools.compress(names, used)) == [result]:
+                kept = list(itertools.compress(call.outvars, used))
+                call = call.replace(primitive=cheaper._primitive, outvars=kept)
+            return [True] * len(call.invars), call
+
+        partial_eval.dce_rules[self._primitive] = prune
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
         with jax.disable_jit(False):

@@ -41,7 +41,7 @@ class HandlerCall:
                     yield f"{name}={wrong}", dataclasses.replace(self, **{side: changed})
 
     def _wrong_forms(self, name, right):
-        if name not in _OPTIONAL:
+        if name not in _OPTIONAL and not (name == "delta" and name in self.results):
             yield None
         if name in self.workspaces:
             yield jax.ShapeDtypeStruct((1,), np.uint8)

@@ -71,6 +71,7 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   params.value_grad = call.value_grad;
   params.lse_grad = static_cast<const float*>(call.lse_grad);
   params.scale_grad = static_cast<float*>(call.scale_grad);
+  params.delta = static_cast<float*>(call.delta);
 
   const i64 key_tiles = tile_count(shape.batch * shape.kv_heads, builder.key_tiles());
   const int multiprocessors = program.multiprocessors();

@@ -48,6 +48,7 @@ void Backward::launch(const Programs& programs, const CallFrame& frame) {
   params.value_grad = call.value_grad;
   params.lse_grad = static_cast<const float*>(call.lse_grad);
   params.scale_grad = static_cast<float*>(call.scale_grad);
+  params.delta = static_cast<float*>(call.delta);
   const i64 queries = shape.batch * shape.heads() * shape.queries;
   params.terms = by_query.workspace<QueryTerms>("query_terms", queries * sizeof(QueryTerms) / 4);
   by_query.launch_tiles(programs.of_queries, params, 1);

@@ -67,9 +67,12 @@ class Backward {
     const int head_dim = call_.shape.head_dim, value_dim = call_.shape.value_dim;
     HeadRows<Real>(call_.type, call_.output, block.batch, block.head, value_dim)
         .read(block.queries, output_);
+    if (call_.delta) std::fill_n(block.statistics<Real>(call_.delta), block.rows.size(), Real(0));
     grads_.start(block, [&](int query) {
-      const Real delta = dot(grads_.output_grad.rows[query], output_[query], value_dim);
-      return call_.lse_grad ? delta - block.statistics<Real>(call_.lse_grad)[query] : delta;
+      Real delta = dot(grads_.output_grad.rows[query], output_[query], value_dim);
+      if (call_.lse_grad) delta -= block.statistics<Real>(call_.lse_grad)[query];
+      if (call_.delta) block.statistics<Real>(call_.delta)[query] = delta;
+      return delta;
     });
     clear(query_grad_.columns, {0, head_dim});
 

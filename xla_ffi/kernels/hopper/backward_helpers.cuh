@@ -49,7 +49,14 @@ JAX_GQA_INLINE void zero_as_block(Sum* sum) {
   }
 }
 
-// Works out the RowTerms, and zeroes the sums and the count of claimed work.
+// `row` counts from the tile's first.
+JAX_GQA_INLINE void write_delta(const BackwardParams& params, const QueryTile& tile, int row,
+                                float delta) {
+  const int query = tile.first_row + row, queries = params.problem.queries;
+  if (params.delta && query < queries) params.delta[i64(tile.flat_head) * queries + query] = delta;
+}
+
+// Works out the RowTerms and delta, and zeroes the sums and the count of claimed work.
 extern "C" __global__ void __launch_bounds__(kHelperThreads)
     jax_gqa_backward_prepare(const __grid_constant__ BackwardParams params) {
   const Problem& problem = params.problem;
@@ -58,7 +65,11 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     return zero_as_block(key_grad_sum(params, blockIdx.x - params.all_query_tiles));
   }
   const QueryTile tile(problem);
-  if (!tile.visited) return;
+  if (!tile.visited) {
+    static_assert(kQueryTile <= kHelperThreads);
+    if (threadIdx.x < kQueryTile) write_delta(params, tile, threadIdx.x, 0);
+    return;
+  }
 
   // Eight lanes share a row. Rows past the array's end repeat the last, and are then dropped.
   constexpr int kRowsAtOnce = kHelperThreads / 8, kTurns = kQueryTile / kRowsAtOnce;
@@ -90,8 +101,9 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     const float half_sum = quad_sum(delta[turn]);
     const float sum = half_sum + __shfl_xor_sync(kAllLanes, half_sum, 4);
     if (lane() % 8 == 0) {
-      terms.set(turn * kRowsAtOnce + threadIdx.x / 8, row_max[turn], log_sum[turn],
-                __fdividef(sum, problem.dropout.rescale), huge);
+      const int row = turn * kRowsAtOnce + threadIdx.x / 8;
+      terms.set(row, row_max[turn], log_sum[turn], __fdividef(sum, problem.dropout.rescale), huge);
+      write_delta(params, tile, row, row_max[turn] == minus_infinity() ? 0 : sum);
     }
   }
 }

@@ -40,6 +40,7 @@ struct BackwardParams {
   Strided query, output, output_grad, query_grad, key_grad, value_grad;
   const float* lse_grad;  // or null
   float* scale_grad;
+  float* delta;  // or null
   // See backward_workspace.cuh.
   u32 all_query_tiles;
   float* key_grad_sums;

@@ -34,6 +34,7 @@ struct BackwardParams : Inputs {
   Strided output, output_grad, query_grad, key_grad, value_grad;
   const float* lse_grad;  // or null
   float* scale_grad;
+  float* delta;       // or null
   QueryTerms* terms;  // [batch, heads, queries], from the queries' kernel to the keys'
 };
 

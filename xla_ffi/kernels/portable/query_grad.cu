@@ -18,6 +18,9 @@ JAX_GQA_INLINE QueryTerms prepare_query(const BackwardParams& params, const Work
   if (params.lse_grad) delta -= __ldg(params.lse_grad + flat_query);
   const QueryTerms terms = terms_of(problem, flat_query, delta);
   if (leads_quad()) params.terms[flat_query] = terms;
+  if (params.delta && leads_quad()) {
+    params.delta[flat_query] = __ldg(problem.row_max + flat_query) == minus_infinity() ? 0 : delta;
+  }
   return terms;
 }
 
