@@ -72,6 +72,27 @@ def test_shapes(backend, case):
     sequences.check([21, 0, 5][: case.get("B", 2)], *counts)
 
 
+@backends.only(backends.GPU, backends.GPU_TF32)
+@pytest.mark.parametrize("count", [2, 3, 9, 20, 31, 50, 70])
+def test_steps_of_every_size_that_the_append_tells_apart(backend, count):
+    """A block, a cluster or a second kernel stores them, with 1 to 4 of these heads to a thread."""
+    rotary = rotation.tables(96, 64)
+    sequences = serving.make(backend, N=35, K=5, D=128, capacity=96, page_size=8, rotary=rotary)
+    sequences.check([21, 0], (count, [count, count - 1]))
+
+
+@pytest.mark.memcheck
+@backends.only(backends.GPU)
+@cases(
+    in_a_cluster=dict(B=2, rotary=rotation.tables(48, 128)),
+    odd_pairs_in_a_cluster=dict(B=2, rotary=rotation.tables(48, 20, interleaved=True)),
+    too_many_for_clusters=dict(B=40, rotary=rotation.tables(48, 20)),
+)
+def test_a_step_with_more_items_than_a_block_has_threads(backend, case):
+    pairs = case["B"] // 2
+    serving.make(backend, N=14, K=2, D=128, **case).check([39, 0] * pairs, (9, [9, 4] * pairs))
+
+
 @on_one_of_each
 @cases(
     all_terms={**SCORE_TERMS, "local_window_size": (140, 5)},

@@ -54,6 +54,14 @@ def test_lengths_out_of_range(backend, count, case):
         assert_middle_is_refused(sequences, count, 7, length=length, real=0)
 
 
+@backends.only(backends.GPU)
+@pytest.mark.parametrize("count", [9, 150])
+def test_a_step_of_many_heads(backend, count):
+    """A cluster decides on the short one. The long one has more tiles than the chip has blocks."""
+    sequences = serving.make(backend, B=3, N=32, capacity=160, rotary=rotation.tables(160, 16))
+    assert_middle_is_refused(sequences, count, 161 - count)
+
+
 @everywhere
 def test_a_sequence_that_outgrows_the_rotary_table(backend, count):
     sequences = serving.make(backend, B=3, rotary=rotation.tables(24, 16))

@@ -143,7 +143,9 @@ def test_gradient_of_a_scan(any_gpu):
 
 
 @backends.only(backends.CPU)
-@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap], ids=["alone", "vmap"])
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.vmap, jax.checkpoint], ids=["alone", "vmap", "checkpoint"]
+)
 def test_an_eager_call_is_not_compiled_for_each_offset(backend, transform, caplog):
     arrays = tokens(2, 2)
 

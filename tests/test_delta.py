@@ -1,9 +1,10 @@
 """The backward pass hands each row's delta on to the gradients of sinks, a bias and slopes."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import backends
+from support import backends, kernel_targets
 from support.accuracy import check
 from support.problems import DROPOUT, make
 
@@ -46,3 +47,40 @@ def test_a_gradient_is_the_same_without_the_backward_kernel(backend, wanted):
     alone = np.asarray(backend.jit(grad)(problem.inputs), np.float32)
     together = np.asarray(check(problem)[f"{wanted}_grad"], np.float32)
     np.testing.assert_allclose(alone, together, rtol=max(2 * backend.epsilon, 1e-5), atol=1e-3)
+
+
+def _in_a_scan(loss):
+    def step(total, factor, sinks):
+        return total + loss(factor * sinks), None
+
+    factors = jnp.arange(2.0)
+    return jax.grad(lambda sinks: jax.lax.scan(lambda *x: step(*x, sinks), 0.0, factors)[0])
+
+
+@backends.only(backends.CPU)
+@pytest.mark.parametrize(
+    "grad",
+    [
+        lambda loss: jax.grad(jax.checkpoint(loss)),
+        lambda loss: lambda sinks: jax.vmap(jax.grad(loss))(jnp.stack([sinks, 2 * sinks])),
+        lambda loss: jax.grad(lambda sinks: (jax.grad(loss)(sinks) ** 2).sum()),
+        _in_a_scan,
+    ],
+    ids=["checkpoint", "vmap", "second_derivative", "scan"],
+)
+def test_the_backward_kernel_is_dropped_under_transformations(backend, grad):
+    problem = make(backend, T=3, S=20, sinks=True)
+
+    def program(implementation):
+        def loss(sinks):
+            results = problem.attend(
+                problem.inputs | {"sinks": sinks}, implementation=implementation
+            )
+            return (results["output"] ** 2).sum()
+
+        return backend.jit(grad(loss)).lower(problem.inputs["sinks"]).compile()
+
+    native, plain = program("native"), program("xla")
+    called = kernel_targets.called(native.as_text())
+    assert backend.target("forward") in called and backend.target("backward") not in called
+    np.testing.assert_allclose(*(f(problem.inputs["sinks"]) for f in (native, plain)), atol=1e-4)

@@ -144,19 +144,23 @@ def test_a_transpose_would_be_seen(h100s, dtype, element):
 def assert_decoding_is_one_call(queries, offset_shape, device):
     def attend(query, key, lengths, offset):
         visible = {"key_value_seq_lengths": lengths, "query_offset": offset}
+        if offset_shape is None:
+            visible["query_offset"] = 300
         window = (100, 0) if queries > 1 else None
         return jax_gqa.attention(query, key, key, local_window_size=window, **visible)
 
     sharding = jax.sharding.make_single_device_sharding(device)
     array = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
     tokens = array((4, queries, 32, 128), jnp.bfloat16), array((4, 512, 8, 128), jnp.bfloat16)
-    integers = array((4,), np.int32), array(offset_shape, np.int32)
+    integers = array((4,), np.int32), array(offset_shape or (), np.int32)
     text = jax.jit(attend).lower(*tokens, *integers).compile().as_text()
     assert kernel_targets.called(text) == ["attention_decode"]
     assert not token_movers(text, element=r"\w+")
 
 
-decoding_calls = pytest.mark.parametrize(("queries", "offset_shape"), [(1, ()), (4, ()), (4, (4,))])
+decoding_calls = pytest.mark.parametrize(
+    ("queries", "offset_shape"), [(1, ()), (4, ()), (4, (4,)), (4, None)]
+)
 
 
 @pytest.mark.gpu

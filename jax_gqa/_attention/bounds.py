@@ -79,7 +79,7 @@ def make_bounds(sizes: Sizes, **visibility: Any) -> AnyArray:
 
 
 def is_staged(query: jax.Array) -> bool:
-    """Whether the call is part of a program. An eager one would be compiled for each new rule."""
+    """Whether the call is part of a program. An eager one would pay for each further table."""
     return isinstance(query, jax.core.Tracer) and isinstance(lax.iota(np.int32, 0), jax.core.Tracer)
 
 
@@ -94,8 +94,11 @@ def make_terms(
         if isinstance(each.values, np.ndarray):
             values, shift = each.clipped(), 0
             if len(distinct := np.unique(values)) == 1:
-                rules.append(BoundRule(int(distinct[0])))
-                continue
+                # A rule is static, so only values that follow from the shapes become one.
+                if distinct[0] in (each.low, each.high):
+                    rules.append(BoundRule(int(distinct[0])))
+                    continue
+                values = distinct.reshape(())
         elif each.values.dtype == np.int32:
             values = each.values
             shift = min(max(each.sign * each.side, -_FARTHEST_SHIFT), _FARTHEST_SHIFT)

@@ -175,6 +175,7 @@ def lower_to_kernel(
     rules = call.description.bound_rules
     if rules and plan.takes_bound_terms and _stays_whole(context):
         return emit(context, call, _on_bound_terms(plan, rules), values, divisible=False)
+    # Any other call reads `bounds`, and XLA need not build the terms' tables for it.
     named = zip(call.operands, values, strict=True)
     kept = {name: value for name, value in named if name not in buffers.BOUND_TERMS}
     call = dataclasses.replace(call, operands={name: call.operands[name] for name in kept})

@@ -29,8 +29,10 @@ def build(dtype: DTypeLike, table: ShapedArray, target: str) -> compiler.Binary:
 def attributes(platform: str, operands: Mapping[str, ShapedArray]) -> dict[str, Any]:
     """For a `cache_append` call whose cache the attention kernels can read."""
     dtype, table = operands["key_cache"].dtype, operands.get("cos", USUAL_TABLE)
+    target = devices.target(platform)
     return {
-        **build(dtype, table, devices.target(platform)).attributes(),
+        **build(dtype, table, target).attributes(),
+        "has_clusters": target == devices.HOPPER,
         "shared_bytes": np.int32(SHARED_BYTES),
         "element_bytes": np.int32(dtype.itemsize),
     }

@@ -15,6 +15,22 @@ int team_size(i64 tiles, int blocks) {
   return size;
 }
 
+enum AppendKernel { kInBlock, kLong, kInCluster };
+
+// Chooses the smallest bundles that leave a sequence at most `room` items, or else the largest.
+// Returns the count of items.
+u32 choose_bundles(AppendParams& params, int most_heads, u32 room) {
+  const Append& step = params.step;
+  for (int heads = 1;; ++heads) {
+    params.bundle_heads = heads;
+    params.kv_bundles = divide_up(step.kv_heads, heads);
+    const i64 query_bundles = step.rotary.cos ? divide_up(step.heads, heads) : 0;
+    params.token_items = tile_count(2 * params.kv_bundles + query_bundles, params.head_items);
+    const u32 items = tile_count(step.tokens, params.token_items);
+    if (items <= room || heads == most_heads) return items;
+  }
+}
+
 }  // namespace
 
 Program Decode::load(Stream stream, const CallFrame& frame) {
@@ -34,30 +50,32 @@ void Decode::launch(const Program& program, const CallFrame& frame) {
   params.sinks = static_cast<const float*>(call.sinks);
   fill_bound_terms(params.bounds, frame, call);
   params.batch = shape.batch;
-  params.row_tiles = divide_up(rows, builder.query_tile);
-  params.slot_rows = std::min(rows, builder.query_tile);
+  params.group = Divisor::of(shape.group);
+  params.row_tiles = Divisor::of(divide_up(rows, builder.query_tile));
+  params.slot_rows = Divisor::of(std::min(rows, builder.query_tile));
 
-  const i64 block_words = 2 * params.slot_rows * builder.trait("partial_floats");
+  const i64 block_words = 2 * params.slot_rows.value * builder.trait("partial_floats");
   const int blocks = std::min<i64>(program.multiprocessors(),
                                    frame.result("partials").size_bytes() / (4 * block_words));
   require(blocks > 0, "partials is too small");
-  const i64 tiles = i64(shape.kv_heads) * params.row_tiles;
-  params.team_size = team_size(tiles, blocks);
-  params.teams = blocks / params.team_size;
-  params.bands = tiles / params.team_size;
+  const i64 tiles = i64(shape.kv_heads) * params.row_tiles.value;
+  const int members = team_size(tiles, blocks), teams = blocks / members;
+  params.team_size = Divisor::of(members);
+  params.teams = Divisor::of(teams);
+  params.bands = tiles / members;
   params.partials = builder.workspace<float>("partials", blocks * block_words);
-  params.last_bands =
-      builder.workspace<SharedBand>("last_bands", params.teams * sizeof(SharedBand) / 4);
+  params.last_bands = builder.workspace<SharedBand>("last_bands", teams * sizeof(SharedBand) / 4);
 
-  const u32 used = params.teams * params.team_size;
-  program.launch(0, used, builder.threads, params);
+  program.launch(0, teams * members, builder.threads, params);
   const int lanes = builder.threads / builder.trait("waves");
-  program.launch(1, divide_up(lanes * used * params.slot_rows, kCombineThreads), kCombineThreads,
-                 params);
+  const i64 combined_rows = teams * members * params.slot_rows.value;
+  program.launch(1, divide_up(lanes * combined_rows, kCombineThreads), kCombineThreads, params);
 }
 
 Program CacheAppend::load(Stream stream, const CallFrame& frame) {
-  return {stream, frame, {"jax_gqa_append", "jax_gqa_append_long"}};
+  std::vector<const char*> kernels = {"jax_gqa_append", "jax_gqa_append_long"};
+  if (frame.attribute<bool>("has_clusters")) kernels.push_back("jax_gqa_append_in_cluster");
+  return {stream, frame, kernels};
 }
 
 void CacheAppend::launch(const Program& program, const CallFrame& frame) {
@@ -71,17 +89,22 @@ void CacheAppend::launch(const Program& program, const CallFrame& frame) {
   AppendParams params{};
   params.step = step;
   params.head_items = divide_up(std::max(step.head_dim, step.value_dim), 16);
-  params.token_items =
-      tile_count(2 * step.kv_heads + (step.rotary.cos ? step.heads : 0), params.head_items);
-
-  constexpr u32 kItemsOfShortStep = 3 * kAppendThreads;
-  const u32 items = tile_count(step.tokens, params.token_items);
-  if (items > kItemsOfShortStep) params.storing_blocks = divide_up(items, kHelperThreads);
-  const u32 threads = std::clamp<i64>(divide_up(items, 64) * 64, kHelperThreads, kAppendThreads);
+  // Clusters pay only while one block for each sequence would leave most of the chip idle.
+  const bool may_cluster = frame.attribute<bool>("has_clusters") &&
+                           step.batch <= 2 * program.multiprocessors() / kAppendCluster;
+  const u32 room = kAppendThreads * (may_cluster ? kAppendCluster : 1);
+  const u32 items = choose_bundles(params, most_bundle_heads(ffi::ByteWidth(call.type)), room);
+  if (items > room) params.storing_blocks = divide_up(items, kHelperThreads);
+  const bool in_cluster = items > kAppendThreads && items <= room;
+  const int blocks = in_cluster ? kAppendCluster : 1;
+  // The threads also share the check of the page table.
+  const i64 busy = std::max<i64>(divide_up(items, blocks), step.index.table_width);
+  const u32 threads = std::clamp<i64>(divide_up(busy, 64) * 64, kHelperThreads, kAppendThreads);
+  const u32 first_blocks = tile_count(step.batch, blocks);
   const u32 storing_blocks = tile_count(step.batch, params.storing_blocks);
   for (const auto& copy : call.copies) program.copy(copy.to, copy.from, copy.bytes);
-  program.launch(0, step.batch, threads, params);
-  if (storing_blocks > 0) program.launch(1, storing_blocks, kHelperThreads, params);
+  program.launch(in_cluster ? kInCluster : kInBlock, first_blocks, threads, params);
+  if (storing_blocks > 0) program.launch(kLong, storing_blocks, kHelperThreads, params);
 }
 
 }  // namespace jax_gqa::portable

@@ -1,7 +1,8 @@
 // Appends a step's tokens to a KV cache, and rotates its queries and keys. See common/cache.h.
 //
-// Lengths advance in place, so one block decides for each sequence. It also stores a short step,
-// which saves decoding a launch. A long step is stored by a second kernel.
+// Lengths advance in place, so a sequence belongs to one block, or to one cluster of them. That
+// also stores a short step, which saves decoding a launch. A long step is stored by a second
+// kernel.
 #include "../common/elements.cuh"
 #include "params.h"
 
@@ -11,9 +12,14 @@ namespace jax_gqa::portable {
 template <int kType>
 class Eight {
  public:
-  JAX_GQA_INLINE Eight(const void* array, i64 first) {
+  JAX_GQA_INLINE void load(const void* array, i64 first) {
     JAX_GQA_UNROLL
     for (int i = 0; i < kVectors; ++i) {
+      if constexpr (kType == kTypeFloat64) {  // narrowed at once, to save registers
+        words_[2 * i] = __float_as_uint(load_float<kType>(array, first + 2 * i));
+        words_[2 * i + 1] = __float_as_uint(load_float<kType>(array, first + 2 * i + 1));
+        continue;
+      }
       const uint4 x = __ldg(static_cast<const uint4*>(array) + first / 8 * kVectors + i);
       words_[4 * i] = x.x, words_[4 * i + 1] = x.y, words_[4 * i + 2] = x.z,
                  words_[4 * i + 3] = x.w;
@@ -21,8 +27,7 @@ class Eight {
   }
 
   JAX_GQA_INLINE float operator[](int i) const {
-    if constexpr (kType == kTypeFloat64) return __hiloint2double(words_[2 * i + 1], words_[2 * i]);
-    if constexpr (kType == kTypeFloat32) return __uint_as_float(words_[i]);
+    if constexpr (bytes_of(kType) > 2) return __uint_as_float(words_[i]);
     const float2 pair = unpack<kType == kTypeBfloat16>(words_[i / 2]);
     return i % 2 ? pair.y : pair.x;
   }
@@ -53,12 +58,14 @@ JAX_GQA_INLINE float2 turned(float a, float b, float cos, float sin) {
   return {fmaf(a, cos, -b * sin), fmaf(b, cos, a * sin)};
 }
 
-// For runs that hold eight whole pairs, whose angles start at `entry` of the tables.
-JAX_GQA_INLINE void rotate_pairs(Run& a, Run& b, const RotaryTables& tables, i64 entry) {
-  const Eight<kTableType> cos(tables.cos, entry), sin(tables.sin, entry);
+using Angles = Eight<kTableType>;
+
+// For runs that hold eight whole pairs.
+JAX_GQA_INLINE void rotate_pairs(Run& a, Run& b, const Angles& cos, const Angles& sin,
+                                 bool interleaved) {
   JAX_GQA_UNROLL
   for (int i = 0; i < 8; i += 2) {
-    if (tables.interleaved) {
+    if (interleaved) {
       const float2 x = turned(a[i], a[i + 1], cos[i / 2], sin[i / 2]);
       const float2 y = turned(b[i], b[i + 1], cos[4 + i / 2], sin[4 + i / 2]);
       a.set(i, x.x, x.y), b.set(i, y.x, y.y);
@@ -89,57 +96,112 @@ JAX_GQA_INLINE void rotate_channels(Run& run, int start, const Element* line,
   }
 }
 
-// An item is 16 channels of one head of a token's queries, keys or values.
-JAX_GQA_INLINE void store_item(const AppendParams& params, int sequence, int length, u32 item) {
-  const Append& step = params.step;
-  const int token = item / params.token_items, part = item % params.head_items;
-  int head = item % params.token_items / params.head_items;
-  const bool is_value = head < step.kv_heads, is_query = head >= 2 * step.kv_heads;
-  head -= is_value ? 0 : is_query ? 2 * step.kv_heads : step.kv_heads;
-  const int channels = is_value ? step.value_dim : step.head_dim;
-  const Strided from = is_query ? step.query : is_value ? step.value : step.key;
-  const Strided to = is_query ? step.rotated_query : is_value ? step.value_cache : step.key_cache;
-  const Element* line = from.row<Element>(sequence, head, token);
+// 16 channels of a few adjacent heads of a token's queries, keys or values. The heads share their
+// angles and the arithmetic on addresses, which is most of the work.
+class Item {
+ public:
+  // Starts to read it, which is safe whether or not the step is admitted.
+  JAX_GQA_INLINE Item(const AppendParams& params, int sequence, int length, u32 item)
+      : step_(params.step), sequence_(sequence), token_(item / params.token_items) {
+    const int part = item % params.head_items;
+    const u32 bundle = item % params.token_items / params.head_items;
+    is_value_ = bundle < params.kv_bundles, is_query_ = bundle >= 2 * params.kv_bundles;
+    const u32 earlier_arrays = !is_value_ + is_query_;
+    head_ = (bundle - earlier_arrays * params.kv_bundles) * params.bundle_heads;
+    heads_ = smaller((is_query_ ? step_.heads : step_.kv_heads) - head_, params.bundle_heads);
 
-  const int pairs = step.rotary.pairs;
-  const bool turns = !is_value && 8 * part < pairs;
-  const bool halves = turns && kPairsInEights && !step.rotary.interleaved;
-  const int first = (halves ? 8 : 16) * part, second = first + (halves ? pairs : 8);
-  Run a(line, smaller(first, channels - 8)), b(line, smaller(second, channels - 8));
-  const i64 row = is_query ? token : step.index.row(sequence, length + token);
-  if (turns) {
-    const i64 entry = i64(step.position_of(sequence, length, token)) * pairs;
+    const RotaryTables& tables = step_.rotary;
+    turns_ = !is_value_ && 8 * part < tables.pairs;
+    const bool halves = turns_ && kPairsInEights && !tables.interleaved;
+    first_ = (halves ? 8 : 16) * part, second_ = first_ + (halves ? tables.pairs : 8);
+    const Strided from = is_query_ ? step_.query : is_value_ ? step_.value : step_.key;
+    line_ = from.row<Element>(sequence, head_, token_);
+    JAX_GQA_UNROLL
+    for (int i = 0; i < kMostHeads; ++i) {
+      if (i >= heads_) break;
+      runs_[i][0].load(line_ + i * channels(), smaller(first_, channels() - 8));
+      runs_[i][1].load(line_ + i * channels(), smaller(second_, channels() - 8));
+    }
+    if (!turns_) return;
+    const int position = step_.position_of(sequence, clamped(length, 0, step_.capacity), token_);
+    entry_ = i64(clamped(position, 0, tables.rows - 1)) * tables.pairs;
     if constexpr (kPairsInEights) {
-      rotate_pairs(a, b, step.rotary, entry + 8 * part);
-    } else {
-      rotate_channels(a, first, line, step.rotary, entry);
-      rotate_channels(b, second, line, step.rotary, entry);
+      cos_.load(tables.cos, entry_ + 8 * part), sin_.load(tables.sin, entry_ + 8 * part);
     }
   }
-  if (first < channels) a.store(to.row<Element>(sequence, head, row) + first);
-  if (second < channels) b.store(to.row<Element>(sequence, head, row) + second);
-}
 
-JAX_GQA_KERNEL(kAppendThreads, 1)
-jax_gqa_append(JAX_GQA_PARAMS AppendParams params) {
+  JAX_GQA_INLINE void rotate_and_store(int length) {
+    const Strided to = is_query_   ? step_.rotated_query
+                       : is_value_ ? step_.value_cache
+                                   : step_.key_cache;
+    const i64 row = is_query_ ? token_ : step_.index.row(sequence_, length + token_);
+    Element* place = to.row<Element>(sequence_, head_, row);
+    JAX_GQA_UNROLL
+    for (int i = 0; i < kMostHeads; ++i, place += to.head_stride) {
+      if (i >= heads_) break;
+      Run &a = runs_[i][0], &b = runs_[i][1];
+      if (turns_ && kPairsInEights) {
+        rotate_pairs(a, b, cos_, sin_, step_.rotary.interleaved);
+      } else if (turns_) {
+        rotate_channels(a, first_, line_ + i * channels(), step_.rotary, entry_);
+        rotate_channels(b, second_, line_ + i * channels(), step_.rotary, entry_);
+      }
+      if (first_ < channels()) a.store(place + first_);
+      if (second_ < channels()) b.store(place + second_);
+    }
+  }
+
+ private:
+  static constexpr int kMostHeads = most_bundle_heads(sizeof(Element));
+
+  JAX_GQA_INLINE int channels() const { return is_value_ ? step_.value_dim : step_.head_dim; }
+
+  const Append& step_;
+  const int sequence_, token_;
+  bool is_value_, is_query_, turns_;
+  int head_, heads_;
+  int first_, second_;  // the channels at which a head's two runs start
+  const Element* line_;
+  i64 entry_;  // of the position's first angle
+  Run runs_[kMostHeads][2];
+  Angles cos_, sin_;
+};
+
+// Each of a sequence's kBlocks blocks decides for itself, and takes a part of the items.
+template <int kBlocks, class SyncBlocks>
+JAX_GQA_INLINE void append(const AppendParams& params, SyncBlocks sync_blocks) {
   const Append& step = params.step;
-  const int sequence = block_index();
+  const int sequence = block_index() / kBlocks;
+  const int own = block_index() % kBlocks * block_threads() + thread_index();
   const int length = step.length_of(sequence), count = step.count_of(sequence);
+  Item item(params, sequence, length, smaller(own, step.tokens * params.token_items - 1));
   const bool admitted =
       all_in_block(step.admits(sequence, length, count, thread_index(), block_threads()));
+  sync_blocks();  // all have read the length
 
-  for (int head = thread_index(); head < step.kv_heads; head += block_threads()) {
+  for (int head = own; head < step.kv_heads; head += kBlocks * block_threads()) {
     const i64 entry = i64(sequence) * step.kv_heads + head;
     step.bounds[entry] = admitted ? step.bounds_of(length, count) : Bounds{kRefused, 0, 0, 0};
     step.query_offsets[entry] = admitted ? length : 0;
   }
   if (!admitted) return;
-  if (thread_index() == 0) step.length_of(sequence) = length + count;
-  if (params.storing_blocks > 0) return;
-  for (u32 item = thread_index(); item < count * params.token_items; item += block_threads()) {
-    store_item(params, sequence, length, item);
+  if (own == 0) step.length_of(sequence) = length + count;
+  if (params.storing_blocks == 0 && u32(own) < count * params.token_items) {
+    item.rotate_and_store(length);
   }
 }
+
+JAX_GQA_KERNEL(kAppendThreads, 1)
+jax_gqa_append(JAX_GQA_PARAMS AppendParams params) {
+  append<1>(params, [] {});
+}
+
+#if __CUDA_ARCH__ == 900  // other chips may have too few multiprocessors for it
+JAX_GQA_CLUSTER_KERNEL(kAppendThreads, kAppendCluster)
+jax_gqa_append_in_cluster(JAX_GQA_PARAMS AppendParams params) {
+  append<kAppendCluster>(params, [] { sync_cluster(); });
+}
+#endif
 
 JAX_GQA_KERNEL(kHelperThreads, 1)
 jax_gqa_append_long(JAX_GQA_PARAMS AppendParams params) {
@@ -147,7 +209,8 @@ jax_gqa_append_long(JAX_GQA_PARAMS AppendParams params) {
   const u32 item = block_index() % params.storing_blocks * kHelperThreads + thread_index();
   const i64 entry = i64(sequence) * params.step.kv_heads;
   if (int(item / params.token_items) < params.step.bounds[entry].queries) {
-    store_item(params, sequence, params.step.query_offsets[entry], item);
+    const int length = params.step.query_offsets[entry];
+    Item(params, sequence, length, item).rotate_and_store(length);
   }
 }
 

@@ -29,7 +29,7 @@ struct DecodeShared {
 class DecodingWave {
  public:
   JAX_GQA_INLINE DecodingWave(const DecodeParams& params, DecodeShared& shared, const Piece& piece,
-                              int team, int member, i64 layer_row)
+                              int team, int member, i64 layer_row, CachePolicy policy)
       : params_(params),
         shared_(shared),
         piece_(piece),
@@ -38,6 +38,7 @@ class DecodingWave {
         member_(member),
         wave_(wave_index()),
         own_(shared.waves[wave_]),
+        policy_(policy),
         keys_(params.key.row<Element>(piece.sequence, rows_.kv_head, layer_row) +
               copied_channel(thread_index())),
         values_(params.value.row<Element>(piece.sequence, rows_.kv_head, layer_row) +
@@ -109,11 +110,11 @@ class DecodingWave {
         const u32 place = shuffle(own_place, row);
         own_.ring[stage].keys.start_row_copy(
             row, thread_index(), row_after(keys_, place, params_.key.row_stride * sizeof(Element)),
-            params_.problem.head_dim, row < count);
+            params_.problem.head_dim, row < count, policy_);
         own_.ring[stage].values.start_row_copy(
             row, thread_index(),
             row_after(values_, place, params_.value.row_stride * sizeof(Element)),
-            params_.problem.value_dim, row < count);
+            params_.problem.value_dim, row < count, policy_);
       }
     }
     commit_copies();
@@ -152,15 +153,27 @@ class DecodingWave {
     }
   }
 
+  // A wave takes several rows at once, to hide their latencies.
   JAX_GQA_INLINE void merge_partials() const {
-    for (int row = wave_; row < rows_.count; row += kWaves) {
-      MergedRow merged;
-      merged.add<kWaves>(kWaves,
-                         [&](int wave) -> auto& { return shared_.waves[wave].partials[row]; });
-      if (piece_.first_team == piece_.last_team) {
-        merged.finish(params_, rows_, row, piece_.refused);
-      } else {
-        merged.store(spilled_row(params_, team_, member_, team_ == piece_.first_team, row));
+    constexpr int kAtOnce = smaller(kQueryTile / kWaves, kValueDim <= 128 ? 4 : 2);
+#pragma unroll 1
+    for (int first = wave_; first < rows_.count; first += kAtOnce * kWaves) {
+      MergedRow merged[kAtOnce];
+      JAX_GQA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int row = smaller(first + i * kWaves, rows_.count - 1);
+        merged[i].add<kWaves>(kWaves,
+                              [&](int wave) -> auto& { return shared_.waves[wave].partials[row]; });
+      }
+      JAX_GQA_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int row = first + i * kWaves;
+        if (row >= rows_.count) break;
+        if (piece_.starts_band && piece_.ends_band) {
+          merged[i].finish(params_, rows_, row, piece_.refused);
+        } else {
+          merged[i].store(spilled_row(params_, team_, member_, piece_.starts_band, row));
+        }
       }
     }
   }
@@ -171,6 +184,7 @@ class DecodingWave {
   const PackedRows rows_;
   const int team_, member_, wave_;
   DecodeShared::OfWave& own_;
+  const CachePolicy policy_;
   const Element* keys_;
   const Element* values_;
 
@@ -180,33 +194,38 @@ class DecodingWave {
 
 JAX_GQA_KERNEL(kThreads, kResidentBlocks)
 jax_gqa_decode(JAX_GQA_PARAMS DecodeParams params) {
-  const int team = block_index() / params.team_size, member = block_index() % params.team_size;
+  const int team = params.team_size.quotient(block_index());
+  const int member = params.team_size.remainder(block_index());
   const i64 layer_row = params.cache.layer_row();
   Share share(params, team);
+  const CachePolicy policy(/*passes_through=*/share.floods_cache());
   Piece piece = {};
   while (share.next(piece)) {
-    DecodingWave(params, shared_memory<DecodeShared>(), piece, team, member, layer_row).run();
+    DecodingWave(params, shared_memory<DecodeShared>(), piece, team, member, layer_row, policy)
+        .run();
   }
-  if (member == 0 && thread_index() == 0) {
-    const int teams = piece.first_team == team ? piece.last_team - team + 1 : 0;
-    params.last_bands[team] = {piece.sequence, piece.band, teams};
-  }
+  if (member == 0 && thread_index() == 0) params.last_bands[team] = share.describe_band(piece);
 }
 
 // Each wave takes one row of the band that a team started last, if others went on with it.
-JAX_GQA_KERNEL(kCombineThreads, 3)
+JAX_GQA_KERNEL(kCombineThreads, 4)
 jax_gqa_decode_combine(JAX_GQA_PARAMS DecodeParams params) {
   const u32 wave = (block_index() * kCombineThreads + thread_index()) / kLanes;
-  const int block = wave / params.slot_rows, row = wave % params.slot_rows;
-  const int team = block / params.team_size, member = block % params.team_size;
-  if (team >= params.teams) return;
+  const int block = params.slot_rows.quotient(wave), row = params.slot_rows.remainder(wave);
+  const int team = params.team_size.quotient(block), member = params.team_size.remainder(block);
+  if (team >= int(params.teams.value)) return;
   const SharedBand band = params.last_bands[team];
   const PackedRows rows(params, band.sequence, band.band, member);
-  if (band.teams < 2 || row >= rows.count) return;
-  MergedRow merged;
-  merged.add<kValueDim <= 128 && kSquares == 1 ? 16 : 8>(band.teams, [&](int turn) -> auto& {
+  if (band.teams == 0 || row >= rows.count) return;
+  const auto part = [&](int turn) -> auto& {
     return spilled_row(params, team + turn, member, turn == 0, row);
-  });
+  };
+  MergedRow merged;
+  if (band.teams <= 4) {  // many rows then, and unused slots would cost them instructions
+    merged.add<4>(band.teams, part);
+  } else {
+    merged.add<kValueDim <= 128 ? 16 : 8>(band.teams, part);
+  }
   merged.finish(params, rows, row, /*refused=*/false);
 }
 

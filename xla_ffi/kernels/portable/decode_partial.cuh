@@ -21,28 +21,25 @@ class MergedRow {
   JAX_GQA_INLINE void add(int count, Source source) {
 #pragma unroll 1
     for (int first = 0; first < count; first += kAtOnce) {
-      float2 totals[kAtOnce];
-      float4 values[kAtOnce][kVectors];
-      float raised = max_;
+      // Lane i works out the factor of part i.
+      float max = -kLargestFloat, sum = 0;
+      if (const int own = first + lane() % kAtOnce; own < count) {
+        max = source(own).max, sum = source(own).sum;
+      }
+      float4 values[kAtOnce][kVectors] = {};
       JAX_GQA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i >= count) continue;
-        const Partial& part = source(first + i);
-        totals[i] = {part.max, part.sum};
-        JAX_GQA_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          values[i][v] = part.weighted[smaller(channel(v) / 4, kValueDim / 4 - 1)];
+      for (int i = 0; i < kAtOnce * kVectors; ++i) {
+        const int part = i / kVectors, v = i % kVectors;
+        if (first + part < count && channel(v) < kValueDim) {
+          values[part][v] = source(first + part).weighted[channel(v) / 4];
         }
       }
+      shrink_to(
+          fmaxf(max_, over_lanes<kAtOnce>(max, [](float a, float b) { return fmaxf(a, b); })));
+      const float factor = fast_exp2((max - max_) * kLog2E);
+      sum_ += over_lanes<kAtOnce>(sum * factor, [](float a, float b) { return a + b; });
       JAX_GQA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i < count) raised = fmaxf(raised, totals[i].x);
-      }
-      shrink_to(raised);
-      JAX_GQA_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i < count) add_one(totals[i].x, totals[i].y, values[i]);
-      }
+      for (int part = 0; part < kAtOnce; ++part) add_values(values[part], shuffle(factor, part));
     }
   }
 
@@ -91,9 +88,15 @@ class MergedRow {
     for (float4& x : values_) x = {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
   }
 
-  JAX_GQA_INLINE void add_one(float max, float sum, const float4 (&values)[kVectors]) {
-    const float factor = fast_exp2((max - max_) * kLog2E);
-    sum_ = fmaf(sum, factor, sum_);
+  // Joins the numbers of each kCount adjacent lanes.
+  template <int kCount, class Join>
+  JAX_GQA_INLINE static float over_lanes(float x, Join join) {
+    JAX_GQA_UNROLL
+    for (int bit = 1; bit < kCount; bit *= 2) x = join(x, shuffle_xor(x, bit));
+    return x;
+  }
+
+  JAX_GQA_INLINE void add_values(const float4 (&values)[kVectors], float factor) {
     JAX_GQA_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const float4 x = values[v], own = values_[v];
@@ -110,8 +113,8 @@ class MergedRow {
 // the one that it took over.
 JAX_GQA_INLINE Partial& spilled_row(const DecodeParams& params, int team, int member, bool started,
                                     int row) {
-  const int slot = 2 * (team * params.team_size + member) + started;
-  return reinterpret_cast<Partial*>(params.partials)[u32(slot * params.slot_rows + row)];
+  const int slot = 2 * (team * params.team_size.value + member) + started;
+  return reinterpret_cast<Partial*>(params.partials)[u32(slot * params.slot_rows.value + row)];
 }
 
 }  // namespace jax_gqa::portable

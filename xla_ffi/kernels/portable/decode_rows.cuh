@@ -10,17 +10,17 @@ class PackedRows {
  public:
   // `member` is the block's place in its team.
   JAX_GQA_INLINE PackedRows(const DecodeParams& params, int sequence, int band, int member)
-      : sequence(sequence), problem_(params.problem) {
-    const u32 tile = band * params.team_size + member;
-    kv_head = tile / params.row_tiles;
-    first_ = tile % params.row_tiles * kQueryTile;
+      : sequence(sequence), problem_(params.problem), group_(params.group) {
+    const u32 tile = band * params.team_size.value + member;
+    kv_head = params.row_tiles.quotient(tile);
+    first_ = params.row_tiles.remainder(tile) * kQueryTile;
     count = smaller(problem_.group * problem_.queries - first_, kQueryTile);
   }
 
   // Rows from `count` on stand for the last one, so that they index nothing out of bounds.
-  JAX_GQA_INLINE int token(int row) const { return packed(row) / problem_.group; }
+  JAX_GQA_INLINE int token(int row) const { return group_.quotient(packed(row)); }
   JAX_GQA_INLINE int head(int row) const {
-    return kv_head * problem_.group + packed(row) % problem_.group;
+    return kv_head * problem_.group + group_.remainder(packed(row));
   }
   JAX_GQA_INLINE u32 flat_head(int row) const {
     return sequence * problem_.kv_heads * problem_.group + head(row);
@@ -40,6 +40,7 @@ class PackedRows {
   JAX_GQA_INLINE u32 packed(int row) const { return first_ + smaller(row, count - 1); }
 
   const Problem& problem_;
+  const Divisor& group_;
   int first_;
 };
 

@@ -16,21 +16,22 @@ struct Piece {
   Bounds bounds;
   bool refused;
   Range keys;
-  int first_team, last_team;  // that have a piece of the band
+  bool starts_band, ends_band;
 };
 
 // Belongs to a whole wave.
 class Share {
  public:
   JAX_GQA_INLINE Share(const DecodeParams& params, int team) : params_(params), team_(team) {
-    i64 line = 0;
+    const Costs first_costs = costs_from(0);
+    i64 line = shuffle(first_costs.through, kLanes - 1);
 #pragma unroll 4
-    for (int first = 0; first < params.batch; first += kLanes) {
-      line += shuffle(running_sum(cost_of(first + lane())), kLanes - 1);
+    for (int first = kLanes; first < params.batch; first += kLanes) {
+      line += shuffle(costs_from(first).through, kLanes - 1);
     }
-    size_ = (line * params.bands + params.teams - 1) / params.teams;
+    size_ = params.teams.long_quotient(line * params.bands + params.teams.value - 1);
     if (size_ < kSmallestShare) size_ = kSmallestShare;
-    find_first_band();
+    find_first_band(first_costs);
   }
 
   // False when there are no more.
@@ -52,11 +53,27 @@ class Share {
              given,
              given.queries == kRefused,
              {key_at(begin), key_at(end)},
-             int(keys_start / size_),
-             int((band_end - 1) / size_)};
+             keys_start >= begin,
+             band_end <= end};
     band_start_ = band_end;
     if (++band_ == params_.bands) band_ = 0, ++sequence_;
     return true;
+  }
+
+  // For the piece that `next` gave last.
+  JAX_GQA_INLINE SharedBand describe_band(const Piece& piece) const {
+    const bool left_to_others = piece.starts_band && !piece.ends_band;
+    return {piece.sequence, piece.band,
+            left_to_others ? int((band_start_ - 1) / size_) - team_ + 1 : 0};
+  }
+
+  // Whether each key is read only once, and L2 could not keep them all anyway.
+  JAX_GQA_INLINE bool floods_cache() const {
+    constexpr i64 kCacheBytes = 40 << 20;
+    const Problem& problem = params_.problem;
+    const u32 tile_bytes = kKeyTile * sizeof(Element) * (problem.head_dim + problem.value_dim);
+    const u32 blocks = params_.teams.value * params_.team_size.value;
+    return params_.row_tiles.value == 1 && size_ * (blocks * tile_bytes) > kCacheBytes;
   }
 
  private:
@@ -75,25 +92,34 @@ class Share {
   JAX_GQA_INLINE static u32 cost_of(Range keys) {
     return kStartCost + u32(keys.size() + kKeyTile - 1) / kKeyTile;
   }
-  JAX_GQA_INLINE u32 cost_of(int sequence) const {
+
+  // Of one band of each lane's sequence, and summed through that lane.
+  struct Costs {
+    u32 own, through;
+  };
+
+  JAX_GQA_INLINE Costs costs_from(int first_sequence) const {
+    const int sequence = first_sequence + lane();
     const u32 cost = cost_of(visible_keys(given_bounds(smaller(sequence, params_.batch - 1))));
-    return sequence < params_.batch ? cost : 0;
+    const u32 own = sequence < params_.batch ? cost : 0;
+    return {own, running_sum(own)};
   }
 
   // Moves to the band in which the share begins, a wave's width of sequences at a time.
-  JAX_GQA_INLINE void find_first_band() {
+  JAX_GQA_INLINE void find_first_band(Costs costs) {
     const i64 begin = team_ * size_;
-    for (; sequence_ < params_.batch; sequence_ += kLanes) {
-      const u32 cost = cost_of(sequence_ + lane()), through = running_sum(cost);
-      const int passed = first_lane(band_start_ + i64(through) * params_.bands > begin);
-      if (passed > 0) band_start_ += i64(shuffle(through, passed - 1)) * params_.bands;
-      if (passed < kLanes) {
-        const u32 band_cost = shuffle(cost, passed);
-        sequence_ += passed;
+#pragma unroll 1
+    while (true) {
+      const int passed = first_lane(band_start_ + i64(costs.through) * params_.bands > begin);
+      if (passed > 0) band_start_ += i64(shuffle(costs.through, passed - 1)) * params_.bands;
+      sequence_ += passed;
+      if (passed < kLanes && params_.bands > 1) {
+        const u32 band_cost = shuffle(costs.own, passed);
         band_ = (begin - band_start_) / band_cost;
         band_start_ += i64(band_) * band_cost;
-        return;
       }
+      if (passed < kLanes || sequence_ >= params_.batch) return;
+      costs = costs_from(sequence_);
     }
   }
 

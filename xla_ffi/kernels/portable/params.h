@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/cache.h"
+#include "../common/divisor.h"
 #include "../common/problem.h"
 
 namespace jax_gqa::portable {
@@ -60,7 +61,7 @@ struct BoundTerm {
 // The last band in a team's share; see decode_shares.cuh.
 struct alignas(16) SharedBand {
   int sequence, band;
-  int teams;  // that have a piece of it, or 0 if an earlier one started it
+  int teams;  // that have a piece of it, or 0 unless this one started it and others went on
 };
 
 // The floats that a row's partial result takes beyond its channels.
@@ -73,19 +74,25 @@ struct DecodeParams : Inputs {
   const float* sinks;
   BoundTerm bounds[4];  // in place of problem.bounds
   int batch;
-  int row_tiles;           // of each KV head
-  int teams, team_size;    // of blocks
-  int bands;               // of each sequence
-  int slot_rows;           // the rows of a tile that can be in use
-  SharedBand* last_bands;  // [teams]
-  float* partials;         // [blocks, 2, slot_rows] rows
+  Divisor group;
+  Divisor row_tiles;         // of each KV head
+  Divisor teams, team_size;  // of blocks
+  int bands;                 // of each sequence
+  Divisor slot_rows;         // the rows of a tile that can be in use
+  SharedBand* last_bands;    // [teams]
+  float* partials;           // [blocks, 2, slot_rows] rows
 };
 
-constexpr int kAppendThreads = 1024;  // at most
+constexpr int kAppendThreads = 768;  // at most
+constexpr int kAppendCluster = 8;    // blocks
+
+// The heads that one thread's registers hold.
+JAX_GQA_INLINE constexpr int most_bundle_heads(int element_bytes) { return 8 / element_bytes; }
 
 struct AppendParams {
   Append step;
-  u32 head_items, token_items;  // see append.cu
+  u32 bundle_heads, kv_bundles;  // see Item in append.cu
+  u32 head_items, token_items;
   u32 storing_blocks;  // for each sequence; 0 if the block that admits a step also stores it
 };
 

@@ -54,15 +54,16 @@ struct Lines {
 template <int kRows, int kChannels>
 struct Tile : SharedMatrix<kRows, kChannels> {
   // kCopyLanes adjacent lanes start to copy a row, each from its `own` first element. Channels that
-  // the array lacks become zeros.
+  // the array lacks become zeros. A CachePolicy is optional.
+  template <class... Policy>
   JAX_GQA_INLINE void start_row_copy(int row, u32 thread, const Element* own, int channels,
-                                     bool wanted) {
+                                     bool wanted, Policy... policy) {
     JAX_GQA_UNROLL
     for (int first = 0; first < kChannels; first += kCopyLanes * kCopyElements) {
       const int channel = first + copied_channel(thread);
       if (channel >= kChannels) break;
       start_copy(this->place_of(row, first, thread % kCopyLanes), own + first,
-                 wanted && channel < channels);
+                 wanted && channel < channels, policy...);
     }
   }
 

@@ -33,9 +33,6 @@ JAX_GQA_INLINE Value __ldg(const Value* pointer) {
 }
 JAX_GQA_INLINE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 JAX_GQA_INLINE u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
-JAX_GQA_INLINE double __hiloint2double(u32 high, u32 low) {
-  return __builtin_bit_cast(double, u64(high) << 32 | low);
-}
 JAX_GQA_INLINE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 JAX_GQA_INLINE float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 JAX_GQA_INLINE float fminf(float a, float b) { return __builtin_fminf(a, b); }
@@ -157,6 +154,14 @@ JAX_GQA_INLINE void wide_multiply(u32 word, u32 factor, u32& high, u32& low) {
 JAX_GQA_INLINE void start_copy(void* destination, const void* source, bool wanted) {
   using Vector = u32 __attribute__((vector_size(16), may_alias));
   *static_cast<Vector*>(destination) = wanted ? *static_cast<const Vector*>(source) : Vector{};
+}
+
+struct CachePolicy {
+  JAX_GQA_INLINE explicit CachePolicy(bool) {}
+};
+
+JAX_GQA_INLINE void start_copy(void* destination, const void* source, bool wanted, CachePolicy) {
+  start_copy(destination, source, wanted);
 }
 
 JAX_GQA_INLINE void commit_copies() {}

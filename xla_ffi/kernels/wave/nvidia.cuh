@@ -33,6 +33,13 @@ JAX_GQA_INLINE void sync_wave() { __syncwarp(); }
 JAX_GQA_INLINE void sync_block() { __syncthreads(); }
 JAX_GQA_INLINE bool all_in_block(bool holds) { return __syncthreads_and(holds); }
 
+// From sm_90, the blocks of a cluster run at once and can wait for each other.
+#define JAX_GQA_CLUSTER_KERNEL(threads, blocks) JAX_GQA_KERNEL(threads, 1) __cluster_dims__(blocks)
+
+JAX_GQA_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 template <class Word>
 JAX_GQA_INLINE Word shuffle(Word value, int source) {
   return __shfl_sync(kAllLanes, value, source);
@@ -130,7 +137,9 @@ JAX_GQA_INLINE float min_or_nan(float a, float b) {
 // condition ? a : b, never as a branch.
 JAX_GQA_INLINE float select(bool condition, float a, float b) {
   float chosen;
-  asm("slct.f32.s32 %0, %1, %2, %3;" : "=f"(chosen) : "f"(a), "f"(b), "r"(condition ? 0 : -1));
+  asm("{.reg .pred p; setp.ne.u32 p, %3, 0; selp.f32 %0, %1, %2, p;}"
+      : "=f"(chosen)
+      : "f"(a), "f"(b), "r"(u32(condition)));
   return chosen;
 }
 
@@ -151,6 +160,27 @@ JAX_GQA_INLINE void start_copy(void* destination, const void* source, bool wante
       "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
       "l"(source), "r"(wanted ? 16 : 0)
       : "memory");
+}
+
+// What L2 does with the data of a copy.
+struct CachePolicy {
+  u64 bits;
+
+  // If it `passes_through`, L2 gives it up first, and so keeps code and small arrays.
+  JAX_GQA_INLINE explicit CachePolicy(bool passes_through) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    bits = passes_through ? first : normal;
+  }
+};
+
+JAX_GQA_INLINE void start_copy(void* destination, const void* source, bool wanted,
+                               CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(destination)),
+               "l"(source), "r"(wanted ? 16 : 0), "l"(policy.bits)
+               : "memory");
 }
 
 JAX_GQA_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
