@@ -108,9 +108,36 @@ JAX_GQA_INLINE void produce(const ScoreGradParams& params, ScoreGradShared& shar
   });
 }
 
+// A warp's part of the bias under one tile of the result. The heads that share it read it once.
+class HeldBias {
+ public:
+  JAX_GQA_INLINE void update(const Problem& problem, const Work& work, int warp) {
+    const u32 slice = uniform(work.bias_slice);
+    const int block = uniform(work.blocks.begin);
+    if (slice == slice_ && block == block_) return;
+    slice_ = slice, block_ = block;
+    BiasInPlace(problem.bias, slice)
+        .visit(values_, work.first_row + 16 * warp, block * kQueryTile,
+               [](float& held, float bias) { held = bias; });
+  }
+
+  // Calls add(score, its bias).
+  template <class Add>
+  JAX_GQA_INLINE void visit(Scores& scores, Add add) {
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      add(score, values_.at(group, half, odd));
+    });
+  }
+
+ private:
+  Scores values_;
+  u32 slice_ = 0;
+  int block_ = -1;
+};
+
 // `warp` counts through both consumers.
 JAX_GQA_INLINE void add_step(const ScoreGradParams& params, ScoreGradShared& shared, u32 stage,
-                             int warp, Scores& sums) {
+                             int warp, HeldBias& bias, Scores& sums) {
   const Work& work = shared.work[stage];
   const auto& tiles = shared.tiles[stage];
   Scores scores, weight_grads;
@@ -120,12 +147,13 @@ JAX_GQA_INLINE void add_step(const ScoreGradParams& params, ScoreGradShared& sha
                            tiles.output_grads.over_channels());
   const int block = work.blocks.begin;
   const ScoreRule rule(params.problem, work, 0, 16 * warp, block);
+  if constexpr (kBias) bias.update(params.problem, work, warp);
   BackwardMask::Flags flags = {};
   if constexpr (kDropout) flags = shared.masks[stage].read(16 * warp);
 
   finish_products<1>(scores);
   rule.cap(scores);
-  rule.add_terms(scores);
+  rule.add_terms(scores, [&](auto add) { bias.visit(scores, add); });
   rule.hide(scores, blocks_within_bounds(work, 16 * warp).contains(block),
             !kSegments || (work.window.alike & 1));
   shared.terms[stage].weigh(scores, rule.unit());
@@ -169,10 +197,12 @@ JAX_GQA_INLINE void consume(const ScoreGradParams& params, ScoreGradShared& shar
   for_each_tile(params, [&](const ResultTile& tile) {
     Scores sums;
     sums.clear();
+    HeldBias bias;
 #pragma unroll 1
     for (const u32 end = step + params.sharers * tile.query_tiles.size(); step != end; ++step) {
       const u32 stage = shared.pipe.wait(step);
-      if (uniform(shared.work[stage].blocks.size())) add_step(params, shared, stage, warp, sums);
+      if (uniform(shared.work[stage].blocks.size()))
+        add_step(params, shared, stage, warp, bias, sums);
       shared.pipe.release(step);
     }
     write_sums(params, tile, warp, sums);
