@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import backends
 from support.accuracy import check
-from support.problems import DROPOUT, SCORE_TERMS, cases, make, random_segment_ids
+from support.problems import DROPOUT, SCORE_TERMS, cases, make, random_segment_ids, segment_ids
 
 in_bfloat16 = backends.only(backends.GPU)
 
@@ -53,6 +53,22 @@ def test_many_tiles(backend, case):
 def test_groups_of_heads_whole_or_split_among_blocks(backend, case):
     """With under two key tiles for each of 132 multiprocessors, groups of 7 become 2, 2, 2, 1."""
     check_causal(backend, T=392, bias="1NTS", alibi_slopes=True, **DROPOUT, **case)
+
+
+@pytest.mark.memcheck
+@in_bfloat16
+def test_tiles_of_padding_and_of_segments_that_no_key_shares(backend):
+    """Different warps write the zeros of the two kinds."""
+    queries = segment_ids(*[[(0, 128), (-1, 128), (1, 128), (-1, 16)]] * 12)
+    keys = segment_ids(*[[(0, 100), (2, 36)]] * 12)
+    ids = {"query_segment_ids": queries, "key_value_segment_ids": keys}
+    check(make(backend, B=12, T=400, S=136, return_residual=True, **ids))
+
+
+@in_bfloat16
+@cases(wide=dict(D=192, Dv=128), bias=dict(bias="1NTS", alibi_slopes=True), d96=dict(D=96))
+def test_key_tiles_that_rise_through_the_queries(backend, case):
+    check_causal(backend, B=18, T=392, N=4, K=4, **case)
 
 
 @in_bfloat16

@@ -38,9 +38,24 @@ def test_many_tiles_some_of_them_empty(backend, dropout):
 
 
 def test_long_runs_of_empty_tiles(backend, dropout):
-    """A block meets more of them in a row than the 32 that it can put off."""
+    """A block looks through 32 tiles at a time for empty ones, and is dealt about a hundred."""
     lengths = [0] * 400 + [17, 3] + [0] * 398
     check(make(backend, B=800, T=17, N=16, K=1, D=8, query_seq_lengths=lengths, **dropout))
+
+
+def test_padded_sequences_in_several_sections(backend, dropout):
+    """The keys fill several sections of L2. A forward block skips what pads a whole section."""
+    lengths = [130, 0, 1, 100] * 6 + [0] * 32 + [300, 129, 0, 256] + [5] * 12
+    padding = {"query_seq_lengths": lengths, "key_value_seq_lengths": [40] * len(lengths)}
+    check(make(backend, B=len(lengths), T=300, S=1024, N=2, K=2, D=128, **padding, **dropout))
+
+
+@cases(
+    causal=dict(N=4, is_causal=True), window=dict(N=8, local_window_size=(150, 20)), full=dict(N=8)
+)
+def test_rounds_of_key_tiles_that_walk_in_both_directions(backend, case, dropout):
+    """A section has over 132 tiles of keys. The second round of them rises through the queries."""
+    check(make(backend, B=20, T=400, K=4, **case, **dropout))
 
 
 @cases(

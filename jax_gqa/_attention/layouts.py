@@ -32,8 +32,10 @@ def _forward_candidates(variant: Variant) -> Iterator[ForwardTraits]:
         query_tile, consumer, producer = 192, 160, 32
     for key_tile in (128, 64):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
-        if fragments + 28 > consumer:
+        spare = consumer - fragments - 28
+        if spare < 0:
             continue
+        held = 0 if featured else min(spare // 8 * 32, variant.head_dim)  # four to a register
         for query_stages, key_stages in ((3, 4), (3, 3), (2, 3), (3, 2), (2, 2), (1, 2)):
             yield ForwardTraits(
                 variant=variant,
@@ -42,6 +44,7 @@ def _forward_candidates(variant: Variant) -> Iterator[ForwardTraits]:
                 query_stages=query_stages,
                 key_stages=key_stages,
                 bias_stages=2 if variant.copyable_bias else 0,
+                held_channels=held,
                 consumer_registers=consumer,
                 producer_registers=producer,
                 mask_registers=mask,
@@ -52,6 +55,14 @@ def _forward_candidates(variant: Variant) -> Iterator[ForwardTraits]:
 def forward(variant: Variant) -> ForwardTraits:
     variant = dataclasses.replace(variant, reproducible=False)
     return _first_that_fits(_forward_candidates(variant))
+
+
+def _held_key_channels(variant: Variant) -> int:
+    """As many as the assembler finds registers for, in the variants that gain by it."""
+    narrow = max(variant.head_dim, variant.value_dim) <= 128
+    if not narrow or variant.head_dim == 64 or variant.has_score_features or variant.reproducible:
+        return 0
+    return 32 if variant.dropout else 48
 
 
 def backward(variant: Variant) -> BackwardTraits:
@@ -68,6 +79,7 @@ def backward(variant: Variant) -> BackwardTraits:
             query_stages=query_stages,
             output_grad_stages=output_grad_stages,
             score_grad_stages=score_grad_stages,
+            held_channels=_held_key_channels(variant),
             bias_stages=2 if variant.copyable_bias and not wide else 0,
             consumer_registers=consumer,
             producer_registers=producer,

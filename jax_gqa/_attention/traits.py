@@ -33,6 +33,7 @@ class Traits:
     key_tile: int
     query_stages: int
     bias_stages: int = 0  # with none, a bias is read where it lies
+    held_channels: int = 0  # of its rows, which a consumer keeps in registers
     consumer_registers: int = 232
     producer_registers: int = 40
     section_megabytes: int = 0  # how much of L2 the heads that run together may fill

@@ -6,14 +6,20 @@
 
 namespace jax_gqa {
 
-// x = tanh(factor * x). The hardware's tanh is off by up to 5e-4, which a cap of 50 would turn into
-// 2% of a weight. Most blocks need only the series, and leave the exponential unit to the softmax.
+// Of this thread's elements, NaN aside.
 template <int kColumns>
-JAX_GQA_INLINE void tanh_of_scaled(Fragment<kColumns>& fragment, float factor) {
+JAX_GQA_INLINE float largest_magnitude(Fragment<kColumns>& fragment) {
   float largest[2] = {};
   fragment.for_each(
       [&](float& x, int, int half, int) { largest[half] = fmaxf(largest[half], fabsf(x)); });
-  if (any_lane(fmaxf(largest[0], largest[1]) * fabsf(factor) > kSeriesLimit)) {
+  return fmaxf(largest[0], largest[1]);
+}
+
+// x = tanh(factor * x), to float32's precision. `largest` is the fragment's largest_magnitude. Most
+// blocks need only the series, and leave the exponential unit to the softmax.
+template <int kColumns>
+JAX_GQA_INLINE void tanh_of_scaled(Fragment<kColumns>& fragment, float factor, float largest) {
+  if (any_lane(largest * fabsf(factor) > kSeriesLimit)) {
     // This form cancels near 0, so small arguments keep the series, whatever lies beside them.
     fragment.for_each([&](float& x, int, int, int) {
       const float y = x * factor;

@@ -64,16 +64,22 @@ struct Schedule {
 
   struct Item {
     u32 part, rank;
+    u32 in_section;  // how many items of its section come before it
   };
 
+  struct Section {
+    u32 first_part, parts;
+  };
+
+  JAX_GQA_INLINE Section section_of(u32 part) const {
+    if (part < odd_parts) return {0, odd_parts};
+    return {odd_parts + (part - odd_parts) / section_parts * section_parts, section_parts};
+  }
+
   JAX_GQA_INLINE Item locate(u32 item) const {
-    u32 first = 0, count = odd_parts;  // the parts of the item's section
-    if (item >= count * tiles) {
-      first = count + (item / tiles - count) / section_parts * section_parts;
-      count = section_parts;
-    }
+    const auto [first, count] = section_of(item / tiles);
     const u32 in_section = item - first * tiles;
-    return {first + in_section % count, in_section / count};
+    return {first + in_section % count, in_section / count, in_section};
   }
 };
 

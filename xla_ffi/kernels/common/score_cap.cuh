@@ -29,11 +29,16 @@ class ScoreCap {
   // lets it share the exponent's multiplication.
   JAX_GQA_INLINE float unit() const { return kBias || kAlibi ? 1 : capped_unit(); }
 
+  JAX_GQA_INLINE float scale() const { return scale_; }
+
+  // A product times this is the argument of the cap's tanh.
+  JAX_GQA_INLINE float tanh_factor() const { return scale_ * fast_reciprocal(problem_.softcap); }
+
   // With a softcap, this leaves the tanh itself.
   template <int kColumns>
   JAX_GQA_INLINE void cap(Fragment<kColumns>& products) const {
     if constexpr (kSoftcap) {
-      tanh_of_scaled(products, scale_ * fast_reciprocal(problem_.softcap));
+      tanh_of_scaled(products, tanh_factor(), largest_magnitude(products));
     } else if constexpr (kPrescale) {
       products.for_each([&](float& x, int, int, int) { x = __fmul_rn(x, scale_); });
     }

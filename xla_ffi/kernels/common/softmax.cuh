@@ -62,6 +62,26 @@ class RunningSoftmax {
     return correction;
   }
 
+  // The same for scores that are x * slope(x) in base 2. The maximum follows x * unit instead,
+  // which must be within 3.5 of the score, and must not be huge. No x is above `bound`.
+  template <int kColumns, class Slope>
+  JAX_GQA_INLINE Correction weigh_bent(Fragment<kColumns>& scores, float unit, float bound,
+                                       Slope slope) {
+    Correction correction;
+    correction.needed = false;
+    if (any_lane(bound * unit - fminf(max_[0], max_[kLaneRows - 1]) > kSlack)) {
+      correction = raise_max(scores, unit);
+    }
+    scores.for_each([&](float& x, int, int half, int) {
+      x = fast_exp2(fmaf(x, slope(x), -max_[half] * kLog2E));
+      sum_[half] += x;
+    });
+    return correction;
+  }
+
+  // Also true before a row's first score.
+  JAX_GQA_INLINE bool has_huge_max() const { return huge_; }
+
   JAX_GQA_INLINE float max(int half) const { return max_[half]; }
 
   // The whole wave must call these.
@@ -72,7 +92,7 @@ class RunningSoftmax {
 
  private:
   // The maximum may lag by this much, so that most blocks need no correction. Weights then reach
-  // 245, which float16 holds.
+  // 245, or 8100 in weigh_bent, which float16 holds.
   static constexpr float kSlack = 5.5f;
 
   // Takes half the instructions of a true maximum, because only integers have one of three

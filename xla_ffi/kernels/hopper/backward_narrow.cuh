@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backward_query_grad.cuh"
+#include "backward_softmax.cuh"
 
 namespace jax_gqa {
 
@@ -25,16 +26,18 @@ class NarrowConsumer {
     for (u32 item = 0; shared_.work.wait(item); ++item) {
       const Work& work = shared_.work[item];
       StepWalk steps(work);
+      const int heads_in_turn = uniform(work.heads_in_turn);
       within_bounds_ = blocks_within_bounds(work, warp_row());
       first_head_ = uniform(work.flat_head);
       first_step_ = step_;
       key_grad_.clear();
       value_grad_.clear();
       shared_.key_pipe.wait(item);
+      keys_.take(shared_.keys, 64 * index_);
 
       first_step(work, steps);
 #pragma unroll 1
-      while (steps.advance(problem_, work)) next_step(work, steps);
+      while (steps.advance(problem_, work, heads_in_turn)) next_step(work, steps);
       last_step(work);
 
       shared_.key_pipe.release(item);
@@ -80,8 +83,7 @@ class NarrowConsumer {
 
   JAX_GQA_INLINE void start_scores(Scores& scores) {
     const auto& queries = shared_.queries[shared_.query_pipe.wait(step_)];
-    start_product<kHeadDim>(scores, shared_.keys.over_channels(64 * index_),
-                            queries.over_channels());
+    start_product<kHeadDim>(scores, keys_, queries.over_channels());
   }
 
   // P and dS, from Q K^T and dO V^T.
@@ -99,15 +101,19 @@ class NarrowConsumer {
     const BackwardMask::Flags flags = shared_.read_flags(step_, warp_row());
 
     finish_products<1>(scores);
-    rule.cap(scores);
-    if constexpr (kSoftcap) {
-      // The cap's derivative is used up now, as there are no registers to keep it in.
-      finish_products<0>(weight_grads);
-      terms.centre(weight_grads, flags);
-      weight_grads.for_each([&](float& x, int group, int half, int odd) {
-        x *= rule.cap_derivative(scores.at(group, half, odd));
-      });
-    }
+    const BackwardSoftmax softmax = {
+        rule,   terms,        flags, within_bounds_.contains(walk.block()), walk.segments_alike(),
+        scores, weight_grads, left_};
+    softmax.weigh([&] { add_terms(rule, scores); });
+    shared_.release_flags(step_);
+    softmax.differentiate();
+    if constexpr (!kSharesInTurn) share_score_grads();
+
+    last_target_ = target_;
+    target_ = {flat_query_tile(problem_, first_head_ + steps.member(), walk.block()), walk.block()};
+  }
+
+  JAX_GQA_INLINE void add_terms(const ScoreRule& rule, Scores& scores) {
     if constexpr (kBiasStages > 0) {
       rule.add_terms(scores, [&](auto add) {
         shared_.bias.visit(shared_.bias_stages, scores, step_, warp_, add);
@@ -115,37 +121,10 @@ class NarrowConsumer {
     } else {
       rule.add_terms(scores);
     }
-    rule.hide(scores, within_bounds_.contains(walk.block()), walk.segments_alike());
-    terms.weigh(scores, rule.unit());
-    pin(scores);
-    shared_.release_flags(step_);
-    finish_products<0>(weight_grads);
-    differentiate(scores, weight_grads, terms, flags);
-    kept_weights_ = packed(scores);
-    score_grads_ = packed(weight_grads);
-    if constexpr (!kSharesInTurn) share_score_grads();
-
-    last_target_ = target_;
-    target_ = {flat_query_tile(problem_, first_head_ + steps.member(), walk.block()), walk.block()};
-  }
-
-  // With P' the weights that dropout keeps, dS = P' dP - P delta, short of dropout's rescale.
-  JAX_GQA_INLINE static void differentiate(Scores& weights, Scores& grads, const RowTerms& terms,
-                                           BackwardMask::Flags flags) {
-    flags.for_each([&](bool keep, int group, int half, int odd) {
-      float &weight = weights.at(group, half, odd), &grad = grads.at(group, half, odd);
-      const float kept = keep ? weight : 0, delta = terms.of_column(terms.delta, group, odd);
-      if constexpr (kSoftcap) {
-        grad *= weight;
-      } else {
-        grad = kDropout ? fmaf(kept, grad, -weight * delta) : weight * (grad - delta);
-      }
-      weight = kept;
-    });
   }
 
   JAX_GQA_INLINE void share_score_grads() {
-    shared_.score_grads[step_ % kScoreGradStages].write_rows(warp_row(), score_grads_);
+    shared_.score_grads[step_ % kScoreGradStages].write_rows(warp_row(), left_.score_grads);
   }
 
   // Ends a step. dQ needs both consumers' dS, so it lags by one.
@@ -162,9 +141,9 @@ class NarrowConsumer {
       query_grad.finish<2>();
       query_grad.add_to(params_, last_target_, warp_);
     }
-    finish_products<1>(value_grad_, kept_weights_);
+    finish_products<1>(value_grad_, left_.kept_weights);
     shared_.output_grad_pipe.release(step_);
-    finish_products<0>(key_grad_, score_grads_);
+    finish_products<0>(key_grad_, left_.score_grads);
     shared_.query_pipe.release(step_);
     ++step_;
   }
@@ -174,9 +153,9 @@ class NarrowConsumer {
   }
 
   JAX_GQA_INLINE void start_key_and_value_grads() {
-    start_adding_product(value_grad_, kept_weights_,
+    start_adding_product(value_grad_, left_.kept_weights,
                          shared_.output_grads[step_ % kOutputGradStages].over_rows());
-    start_adding_product(key_grad_, score_grads_,
+    start_adding_product(key_grad_, left_.score_grads,
                          shared_.queries[step_ % kQueryStages].over_rows());
     if constexpr (kSharesInTurn) share_score_grads();
     publish_shared_stores();
@@ -194,7 +173,8 @@ class NarrowConsumer {
   Range within_bounds_;
   QueryGradTarget target_ = {}, last_target_;
 
-  PackedFragment<kQueryTile> kept_weights_, score_grads_;
+  HeldRows<decltype(BackwardShared::keys), kHeldChannels> keys_;
+  WeightsAndGrads left_;
   Fragment<kHeadDim> key_grad_;
   Fragment<kValueDim> value_grad_;
 };

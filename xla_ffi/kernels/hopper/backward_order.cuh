@@ -26,15 +26,11 @@ JAX_GQA_INLINE void announce_if(bool wanted, u32* word, u32 value) {
       : "memory");
 }
 
-JAX_GQA_INLINE bool has_window(const Bounds& bounds) {
-  return bounds.high - bounds.low <= bounds.keys - bounds.keys / 4;
-}
-
 // Announcing takes a fence, which holds up a consumer. The loading warp can spare the time, but it
 // learns of an addition late. That is hidden only where a tile's heads follow each other
 // (StepWalk). The answer is the same for all the keys of a head.
-JAX_GQA_INLINE bool loader_announces(const Problem& problem, const Work& work) {
-  return !kWide && problem.group > 1 && !uniform(int(has_window(work.bounds)));
+JAX_GQA_INLINE bool loader_announces(const Work& work) {
+  return !kWide && uniform(work.heads_in_turn) > 1;
 }
 
 // Where one step's dQ goes. `warp` counts through both consumers.
@@ -53,14 +49,14 @@ struct QueryGradTarget {
         previous = last_match(work.column_summaries(params.problem) + tile,
                               work.row_summaries(params.problem), earlier);
       }
-      const int slot = loader_announces(params.problem, work) ? 0 : warp;
+      const int slot = loader_announces(work) ? 0 : warp;
       wait_until_equal(last_adder(params, flat_tile, slot), previous + 1);
     }
   }
 
   JAX_GQA_INLINE void let_later_keys_add(const BackwardParams& params, const Work& work,
                                          int warp) const {
-    if (kReproducible && !loader_announces(params.problem, work)) {
+    if (kReproducible && !loader_announces(work)) {
       __syncwarp();
       announce_if(elected(), last_adder(params, flat_tile, warp), work.tile() + 1);
     }
@@ -70,8 +66,8 @@ struct QueryGradTarget {
 // The additions that the loading warp has yet to announce. Each lane remembers one step.
 class PendingAdditions {
  public:
-  JAX_GQA_INLINE void expect(const Problem& problem, const Work& work, u32 step, u32 flat_tile) {
-    if (kReproducible && loader_announces(problem, work) && lane() == step % 32) {
+  JAX_GQA_INLINE void expect(const Work& work, u32 step, u32 flat_tile) {
+    if (kReproducible && loader_announces(work) && lane() == step % 32) {
       step_ = step, flat_tile_ = flat_tile, adder_ = work.tile() + 1;
     }
   }

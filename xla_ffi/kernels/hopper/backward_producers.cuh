@@ -34,7 +34,7 @@ class BackwardLoader {
         // Free keys mean that the last item is done. A free stage of queries means that its step
         // is, but for dQ, which lags.
         additions_.announce_before(params_, step_ == first_step ? step_ : step_ - kQueryStages);
-        additions_.expect(problem_, work, step_,
+        additions_.expect(work, step_,
                           flat_query_tile(problem_, work.flat_head + member, walk.block()));
         ++step_;
       });

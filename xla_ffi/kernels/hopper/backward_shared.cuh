@@ -54,34 +54,33 @@ struct BackwardShared {
 };
 
 // A warp's place among the steps of an item. Their order brings the running blocks to the same
-// queries at nearly the same time, while L2 holds them. Under a causal mask all start at the last
-// tile of queries, and stay together by taking each tile's heads in turn. Under a window each
-// starts further on, and trails the least by finishing a head first.
+// queries at nearly the same time, while L2 holds them.
+//
+// Under a causal mask, a first round of items starts together at the last tile of queries, and
+// stays together by taking each tile's heads in turn. Those items end one after another, just as
+// far apart as the next round's diagonals lie. So that round stays together by rising from its
+// diagonals. Under a window each item starts further on, and trails the least by finishing a head
+// first.
 class StepWalk {
  public:
-  JAX_GQA_INLINE explicit StepWalk(const Work& work)
-      : head_by_head_(uniform(int(has_window(work.bounds)))),
-        members_(uniform(work.members)),
-        blocks_(work) {}
+  JAX_GQA_INLINE explicit StepWalk(const Work& work) : blocks_(work) {}
 
   JAX_GQA_INLINE const BlockWalk& blocks() const { return blocks_; }
   JAX_GQA_INLINE int member() const { return member_; }  // the head, within the item's
 
-  // False if this was the last step.
-  JAX_GQA_INLINE bool advance(const Problem& problem, const Work& work) {
-    if (!head_by_head_) {
-      if (++member_ < members_) return true;
+  // False if this was the last step. `heads_in_turn` is the work's, which a caller may hold.
+  JAX_GQA_INLINE bool advance(const Problem& problem, const Work& work, int heads_in_turn) {
+    if (heads_in_turn > 0) {
+      if (++member_ < heads_in_turn) return true;
       member_ = 0;
     }
     if (blocks_.advance(problem, work)) return true;
-    if (!head_by_head_ || ++member_ == members_) return false;
+    if (heads_in_turn > 0 || ++member_ == uniform(work.members)) return false;
     blocks_ = BlockWalk(work);
     return true;
   }
 
  private:
-  const bool head_by_head_;
-  const int members_;
   BlockWalk blocks_;
   int member_ = 0;
 };
@@ -93,7 +92,7 @@ JAX_GQA_INLINE void for_each_step(const Work& work, const Problem& problem, Visi
 #pragma unroll 1
   do {
     visit(steps.blocks(), steps.member());
-  } while (steps.advance(problem, work));
+  } while (steps.advance(problem, work, uniform(work.heads_in_turn)));
 }
 
 // Writes a warp's 16 rows of dV, or of dK, straight from registers, so that the next keys can load

@@ -93,14 +93,13 @@ class ForwardConsumer {
     walk_ = BlockWalk(work);
     within_bounds_ = blocks_within_bounds(work, warp_row_);
     softmax_ = {};
-    row_stage_ = shared_.row_pipe.wait(tile_);
+    queries_.take(shared_.rows[shared_.row_pipe.wait(tile_)].queries, group_row_);
   }
 
   JAX_GQA_INLINE void start_scores(Scores& scores) {
     const auto& keys = shared_.keys[shared_.key_pipe.wait(step_)];
     turns_.take();
-    start_product<kHeadDim>(scores, shared_.rows[row_stage_].queries.over_channels(group_row_),
-                            keys.over_channels());
+    start_product<kHeadDim>(scores, queries_, keys.over_channels());
   }
 
   // Waits for Q K^T, which kLater other products have followed, and turns it into weights.
@@ -109,6 +108,32 @@ class ForwardConsumer {
     const ScoreRule rule(problem_, shared_.work[tile_], 0, warp_row_, walk_.block());
     finish_products<kLater>(scores);
     shared_.key_pipe.release(step_);
+    const Correction correction =
+        kCapsAlone ? cap_and_weigh(rule, scores) : transform_and_weigh(rule, scores);
+    pin(scores);  // keeps the exponentials ahead of the work on the output
+    if constexpr (kDropout) shared_.mask_pipe.wait(step_);  // while P V runs
+    return correction;
+  }
+
+  JAX_GQA_INLINE Correction cap_and_weigh(const ScoreRule& rule, Scores& scores) {
+    const bool within_bounds = within_bounds_.contains(walk_.block());
+    const float largest = largest_magnitude(scores);
+    if (rule.shows_all(within_bounds, walk_.segments_alike()) && !softmax_.has_huge_max()) {
+      const auto weigh_with = [&](auto cap) {
+        return softmax_.weigh_bent(scores, rule.scale(), largest,
+                                   [&](float x) { return cap.slope(x); });
+      };
+      using Short = GentleCap<ShortTanhSeries>;
+      using Long = GentleCap<LongTanhSeries>;
+      if (Short::suits(rule, largest)) return weigh_with(Short(rule));
+      if (Long::suits(rule, largest)) return weigh_with(Long(rule));
+    }
+    tanh_of_scaled(scores, rule.tanh_factor(), largest);
+    rule.hide(scores, within_bounds, walk_.segments_alike());
+    return softmax_.weigh(scores, rule.unit());
+  }
+
+  JAX_GQA_INLINE Correction transform_and_weigh(const ScoreRule& rule, Scores& scores) {
     rule.cap(scores);
     if constexpr (kBiasStages > 0) {
       rule.add_terms(scores, [&](auto add) {
@@ -118,10 +143,7 @@ class ForwardConsumer {
       rule.add_terms(scores);
     }
     rule.hide(scores, within_bounds_.contains(walk_.block()), walk_.segments_alike());
-    const Correction correction = softmax_.weigh(scores, rule.unit());
-    pin(scores);  // keeps the exponentials ahead of the work on the output
-    if constexpr (kDropout) shared_.mask_pipe.wait(step_);  // while P V runs
-    return correction;
+    return softmax_.weigh(scores, rule.unit());
   }
 
   // Ends a step. Its weights meet their values in the next one.
@@ -184,7 +206,7 @@ class ForwardConsumer {
   const int group_row_, warp_row_;  // within the tile
 
   u32 tile_ = 0, step_ = 0;  // counted over the block's whole life
-  u32 row_stage_;
+  HeldRows<SharedTile<kQueryTile, kHeadDim>, kHeldChannels> queries_;
   BlockWalk walk_;
   Range within_bounds_;
 

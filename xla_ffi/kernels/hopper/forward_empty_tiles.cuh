@@ -1,4 +1,4 @@
-// The results of tiles of queries that see no key.
+// Tiles of queries that see no key, such as those of a padded batch.
 #pragma once
 
 #include "../common/math.cuh"
@@ -10,49 +10,81 @@ JAX_GQA_INLINE Range rows_of_tile(const Problem& problem, int first_row) {
   return {first_row, smaller(first_row + kQueryTile, problem.queries)};
 }
 
-// Belongs to the warp that claims tiles. It writes these once it has found the consumers some work.
-class EmptyTiles {
- public:
-  JAX_GQA_INLINE explicit EmptyTiles(const ForwardParams& params) : params_(params) {}
+// Empty on its face. Any other empty tile has segment ids that no key shares.
+JAX_GQA_INLINE bool is_blank(const Problem& problem, u32 flat_kv_head, int tile) {
+  const SegmentTable& table = problem.row_segments;
+  if (kSegments && table.summaries[i64(flat_kv_head) * table.tiles + tile].highest < 0) return true;
+  const Range rows = {tile * kQueryTile, (tile + 1) * kQueryTile};
+  return problem.bounds_of(flat_kv_head).keys_of_any(rows).empty();
+}
 
-  JAX_GQA_INLINE void put_off(const Work& work) {
-    if (!kHasRegisters) return write(work.flat_head, work.batch, work.head, work.first_row);
-    const int holder = first_lane(held_ == kNone);
-    if (lane() == holder) held_ = work.flat_head * params_.schedule.tiles + work.tile();
-    if (holder == kLanes - 1) write_all();
-  }
-
-  JAX_GQA_INLINE void write_all() {
+// A whole warp writes the results.
+JAX_GQA_INLINE void write_empty_tile(const ForwardParams& params, u32 flat_head, int tile) {
+  const Problem& problem = params.problem;
+  const Range rows = rows_of_tile(problem, tile * kQueryTile);
+  const u32 heads = afresh(problem.kv_heads * problem.group);
+  const bool refused = kCached && problem.bounds[flat_head / problem.group].queries == kRefused;
+  fill_rows(params.output, flat_head / heads, flat_head % heads, rows, problem.value_dim,
+            refused ? kTwoNans : 0);
+  const i64 first = i64(flat_head) * problem.queries;
 #pragma unroll 1
-    for (int holder; kHasRegisters && (holder = first_lane(held_ != kNone)) < kLanes;) {
-      // Read afresh, or the divisions' constants would stay in registers.
-      const u32 tiles = afresh(params_.schedule.tiles);
-      const u32 heads = afresh(params_.problem.kv_heads * params_.problem.group);
-      const u32 flat_tile = shuffle(held_, holder), flat_head = flat_tile / tiles;
-      write(flat_head, flat_head / heads, flat_head % heads, flat_tile % tiles * kQueryTile);
-      if (lane() == holder) held_ = kNone;
+  for (int row = rows.begin + lane(); row < rows.end; row += 32) {
+    problem.row_max[first + row] = minus_infinity();
+    problem.log_sum[first + row] = 0;
+  }
+}
+
+// Blank tiles are dealt to the blocks in turn, apart from the real work. The warp that stores
+// outputs writes them while it would wait.
+class BlankTiles {
+ public:
+  // False if none was left.
+  JAX_GQA_INLINE bool write_next(const ForwardParams& params) {
+    // Read afresh, or the divisions' constants would stay in registers.
+    const u32 heads = afresh(params.schedule.all_parts), all = heads * params.schedule.tiles;
+#pragma unroll 1
+    while (next_ < all) {
+      const u32 own = next_ + lane() * gridDim.x;
+      const int passed = first_lane(
+          own < all &&
+          is_blank(params.problem, own % heads / afresh(params.problem.group), own / heads));
+      next_ += passed * gridDim.x;
+      if (passed < kLanes) {
+        write_empty_tile(params, next_ % heads, next_ / heads);
+        next_ += gridDim.x;
+        return true;
+      }
     }
+    return false;
   }
 
  private:
-  static constexpr bool kHasRegisters = kProducerRegisters >= 32;
-  static constexpr u32 kNone = ~0u;
-
-  JAX_GQA_INLINE void write(u32 flat_head, int batch, int head, int first_row) const {
-    const Problem& problem = params_.problem;
-    const Range rows = rows_of_tile(problem, first_row);
-    const bool refused = kCached && problem.bounds[flat_head / problem.group].queries == kRefused;
-    fill_rows(params_.output, batch, head, rows, problem.value_dim, refused ? kTwoNans : 0);
-    const i64 first = i64(flat_head) * problem.queries;
-#pragma unroll 1
-    for (int row = rows.begin + lane(); row < rows.end; row += 32) {
-      problem.row_max[first + row] = minus_infinity();
-      problem.log_sum[first + row] = 0;
-    }
-  }
-
-  const ForwardParams& params_;
-  u32 held_ = kNone;  // each lane holds one tile, counted through all heads
+  u32 next_ = blockIdx.x;  // [tile, head]
 };
+
+// A section's items start with its last tiles. The warp that has claimed the very first moves the
+// count of claims past all that lie beyond the section's longest sequence.
+JAX_GQA_INLINE void skip_padding(const ForwardParams& params, u32 flat_head) {
+  const Schedule& schedule = params.schedule;
+  const auto [first_head, heads] = schedule.section_of(flat_head);
+  if (uniform(flat_head - first_head) != 0) return;
+  u32 longest = 0;
+#pragma unroll 1
+  for (u32 head = first_head + lane(); head < first_head + heads; head += kLanes) {
+    longest = larger(longest, params.problem.bounds_of(head / params.problem.group).queries);
+  }
+  const u32 real_tiles = (largest_in_warp(longest) + kQueryTile - 1) / kQueryTile;
+  const u32 first_real = first_head * schedule.tiles + (schedule.tiles - real_tiles) * heads;
+  if (first_real > gridDim.x && elected()) atomicMax(schedule.claimed, first_real - gridDim.x);
+}
+
+// For a tile that a warp has claimed and found empty.
+JAX_GQA_INLINE void pass_over(const ForwardParams& params, const Work& work) {
+  if (kSegments && !uniform(int(is_blank(params.problem, work.flat_kv_head, work.tile())))) {
+    write_empty_tile(params, work.flat_head, work.tile());
+  } else if (uniform(work.tile()) == params.schedule.tiles - 1) {
+    skip_padding(params, work.flat_head);
+  }
+}
 
 }  // namespace jax_gqa

@@ -10,10 +10,8 @@ namespace jax_gqa {
 
 JAX_GQA_INLINE void claim_tiles_and_load_queries(const ForwardParams& params,
                                                  ForwardShared& shared) {
-  EmptyTiles empty(params);
-  const auto write_empty = [&](const Work& work) { empty.put_off(work); };
-  for (u32 tile = 0; shared.work.claim(params.problem, params.schedule, tile, write_empty);
-       ++tile) {
+  const auto on_empty = [&](const Work& work) { pass_over(params, work); };
+  for (u32 tile = 0; shared.work.claim(params.problem, params.schedule, tile, on_empty); ++tile) {
     if (elected()) {
       const Work& work = shared.work[tile];
       const RowAddress from(params.query_map, work.batch, work.head, work.first_row,
@@ -23,10 +21,8 @@ JAX_GQA_INLINE void claim_tiles_and_load_queries(const ForwardParams& params,
       queries.load(from, shared.row_pipe.full[tile]);
     }
     __syncwarp();
-    empty.write_all();
     shared.time_to_claim.wait(tile);
   }
-  empty.write_all();
 }
 
 // Calls visit(tile, work, walk, step) for each block of keys of each tile.
@@ -88,7 +84,13 @@ JAX_GQA_INLINE void load_values(const ForwardParams& params, ForwardShared& shar
 
 JAX_GQA_INLINE void store_outputs(const ForwardParams& params, ForwardShared& shared) {
   const int rows = params.problem.queries;
-  for (u32 tile = 0; shared.work.wait(tile); ++tile) {
+  BlankTiles blanks;
+  for (u32 tile = 0;; ++tile) {
+    const bool more = shared.work.wait(tile);
+#pragma unroll 1
+    while (!(more && shared.output_written.is_complete(tile)) && blanks.write_next(params)) {
+    }
+    if (!more) return;
     const Work& work = shared.work[tile];
     const auto& outputs = shared.rows[shared.output_written.wait(tile)].outputs;
     if constexpr (kUnderSanitizer) {  // initcheck does not see the copy engine's stores

@@ -60,6 +60,18 @@ class Barrier {
         : "memory");
   }
 
+  // Whether `wait` would return at once. A whole warp asks.
+  JAX_GQA_INLINE bool is_complete(u32 round) {
+    u32 complete;
+    asm volatile(
+        "{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+        "selp.u32 %0, 1, 0, done;}"
+        : "=r"(complete)
+        : "r"(address()), "r"(round & 1)
+        : "memory");
+    return any_lane(complete);
+  }
+
  private:
   JAX_GQA_INLINE void arrive(u32 count) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count)
@@ -90,6 +102,8 @@ class StageBarriers {
   }
 
   JAX_GQA_INLINE Barrier& operator[](u32 step) { return barriers_[step % kStages]; }
+
+  JAX_GQA_INLINE bool is_complete(u32 step) { return (*this)[step].is_complete(step / kStages); }
 
   // Both return the step's stage.
   JAX_GQA_INLINE u32 wait(u32 step) {

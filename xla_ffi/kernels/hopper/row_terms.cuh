@@ -37,6 +37,14 @@ struct alignas(16) RowTerms {
     });
   }
 
+  // The same for one score. The short form is right only if the tile is not `shifted`.
+  JAX_GQA_INLINE float unshifted_weight(float score, float unit, int group, int odd) const {
+    return fast_exp2(fmaf(score, unit * kLog2E, of_column(offset, group, odd)));
+  }
+  JAX_GQA_INLINE float weight(float score, float unit, int group, int odd) const {
+    return unshifted_weight(__fmul_rn(score, unit) - of_column(shift, group, odd), 1, group, odd);
+  }
+
   // dP becomes what the weight is multiplied by to give dS, short of dropout's rescale.
   JAX_GQA_INLINE void centre(Scores& weight_grads, BackwardMask::Flags flags) const {
     flags.for_each([&](bool kept, int group, int half, int odd) {

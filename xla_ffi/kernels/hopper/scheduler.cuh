@@ -7,6 +7,10 @@
 
 namespace jax_gqa {
 
+JAX_GQA_INLINE bool has_window(const Bounds& bounds) {
+  return bounds.high - bounds.low <= bounds.keys - bounds.keys / 4;
+}
+
 // The scheduler cannot get eight items ahead of the slowest warp, so entries need no release.
 class WorkRing {
  public:
@@ -19,10 +23,10 @@ class WorkRing {
   }
 
   // One warp claims the block's next item that has anything to compute, and announces it as entry
-  // `index`. write_empty(work) deals with the items passed over. False when there is no more work.
-  template <class WriteEmpty>
+  // `index`. on_empty(work) deals with the items passed over. False when there is no more work.
+  template <class OnEmpty>
   JAX_GQA_INLINE bool claim(const Problem& problem, const Schedule& schedule, u32 index,
-                            WriteEmpty write_empty) {
+                            OnEmpty on_empty) {
     Work& work = (*this)[index];
     for (bool first = index == 0;; first = false) {
       if (elected()) describe(work, problem, schedule, next_item(schedule, first));
@@ -33,7 +37,7 @@ class WorkRing {
         announced_[index].arrive_as_warp();
         return more;
       }
-      write_empty(work);
+      on_empty(work);
       __syncwarp();
     }
   }
@@ -55,12 +59,14 @@ class WorkRing {
       work.blocks.end = kNoMore;
       return;
     }
-    const auto [part, rank] = schedule.locate(item);
+    const auto [part, rank, in_section] = schedule.locate(item);
     // Under a causal mask the first keys, and the last queries, have the most to do.
     if constexpr (kKeysAreRows) {
       const u32 first_member = part % schedule.parts * schedule.members;
       work.members = min(schedule.members, problem.group - first_member);
       work.describe(problem, part / schedule.parts * problem.group + first_member, rank);
+      work.rising = in_section / gridDim.x % 2;
+      work.heads_in_turn = has_window(work.bounds) ? 0 : work.members;
     } else {
       work.describe(problem, part, schedule.tiles - 1 - rank);  // each head is a part
     }
@@ -73,12 +79,13 @@ class WorkRing {
 // One warp fills rows of one head with a pair of elements. `channels` is a multiple of 8.
 JAX_GQA_INLINE void fill_rows(const Strided& array, int batch, int head, Range rows, int channels,
                               u32 pair) {
+  const int first_row = rows.begin + lane() / 8;
 #pragma unroll 1
-  for (int row = rows.begin + lane() / 8; row < rows.end; row += 4) {
-    Element* line = array.row<Element>(batch, head, row);
+  for (int channel = lane() % 8 * 8; channel < channels; channel += 64) {
+    Element* place = array.row<Element>(batch, head, first_row) + channel;
 #pragma unroll 1
-    for (int channel = lane() % 8 * 8; channel < channels; channel += 64) {
-      *reinterpret_cast<uint4*>(line + channel) = {pair, pair, pair, pair};
+    for (int left = rows.end - first_row; left > 0; left -= 4, place += 4 * array.row_stride) {
+      *reinterpret_cast<uint4*>(place) = {pair, pair, pair, pair};
     }
   }
 }

@@ -3,6 +3,7 @@
 
 #include "../common/score_cap.cuh"
 #include "bias.cuh"
+#include "gentle_cap.cuh"
 
 namespace jax_gqa {
 
@@ -67,10 +68,15 @@ class ScoreRule : public ScoreCap {
         float(ahead + (kKeysAreRows ? -query_offset_ : query_offset_) - (8 * group + odd)));
   }
 
-  // Sets hidden scores to -inf. The flags say what is known of the whole block.
-  JAX_GQA_INLINE void hide(Scores& scores, bool within_bounds, bool segments_alike) const {
+  // The flags say what is known of the whole block.
+  JAX_GQA_INLINE bool shows_all(bool within_bounds, bool segments_alike) const {
     const bool unmasked = !kMask || __all_sync(kAllLanes, (mask_[0] & mask_[1]) == ~0u);
-    if (within_bounds && segments_alike && unmasked) return;
+    return within_bounds && segments_alike && unmasked;
+  }
+
+  // Sets hidden scores to -inf.
+  JAX_GQA_INLINE void hide(Scores& scores, bool within_bounds, bool segments_alike) const {
+    if (shows_all(within_bounds, segments_alike)) return;
     u32 visible[2];  // bit 2 * group + odd
     JAX_GQA_UNROLL
     for (int half = 0; half < 2; ++half) {

@@ -24,6 +24,8 @@ JAX_GQA_INLINE bool elected() {
   return chosen;
 }
 
+JAX_GQA_INLINE u32 largest_in_warp(u32 value) { return __reduce_max_sync(kAllLanes, value); }
+
 // Word i of the quad's lane j becomes word j of its lane i.
 JAX_GQA_INLINE void quad_transpose(u32 (&words)[4]) {
   JAX_GQA_UNROLL

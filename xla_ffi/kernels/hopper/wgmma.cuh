@@ -87,6 +87,31 @@ JAX_GQA_INLINE void multiply_slice(Fragment<kColumns>& result, const PackedFragm
   }
 }
 
+// A warpgroup's 64 rows of a tile, as the left operand of many products. Those are short of shared
+// memory's bandwidth, so spare registers hold the first kHeld channels. No wait needs to name
+// them, as the loop over blocks keeps them alive.
+template <class Tile, int kHeld>
+struct HeldRows {
+  JAX_GQA_INLINE void take(const Tile& tile, int first_row) {
+    whole = tile.over_channels(first_row);
+    JAX_GQA_UNROLL
+    for (int slice = 0; slice < kHeld / 16; ++slice) {
+      held[slice] = tile.read(first_row + 16 * warp_in_group(), slice);
+    }
+  }
+
+  SharedOperand<Tile::kChunkBytes, false> whole;
+  PackedFragment<16> held[larger(kHeld / 16, 1)];
+};
+
+template <bool kAdd, int kColumns, class Tile, int kHeld, class Right>
+JAX_GQA_INLINE void multiply_slice(Fragment<kColumns>& result, const HeldRows<Tile, kHeld>& left,
+                                   Right right, int slice) {
+  if (slice >= kHeld / 16) return multiply_slice<kAdd>(result, left.whole, right, slice);
+  Wgmma<kColumns>::template from_registers<kAdd, Right::kTransposed>(
+      result.values, left.held[slice].words, right.descriptor(slice));
+}
+
 template <int kDepth, bool kAdd, int kColumns, class Left, class Right>
 JAX_GQA_INLINE void start_wgmma_group(Fragment<kColumns>& result, const Left& left, Right right) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

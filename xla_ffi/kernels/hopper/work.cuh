@@ -21,6 +21,9 @@ struct alignas(16) Work {
   u32 bias_slice, mask_slice;
   SegmentWindow window;  // from the last block down
   bool rows_padded;      // by negative segment ids
+  // The order of the backward pass's steps; see StepWalk.
+  bool rising;
+  int heads_in_turn;  // at each block, or 0 to finish a head first
 
   JAX_GQA_INLINE void describe(const Problem& problem, u32 head_in_batch, int tile) {
     const u32 flat_kv = head_in_batch / problem.group, sequence = flat_kv / problem.kv_heads;
@@ -83,13 +86,15 @@ struct alignas(16) Work {
 };
 
 // A warp's place among a Work's blocks. It goes from the last to the first, and passes over those
-// that share no segment with the rows.
+// that share no segment with the rows. In the backward pass it may rise instead; see StepWalk.
 class BlockWalk {
  public:
   BlockWalk() = default;
 
-  JAX_GQA_INLINE explicit BlockWalk(const Work& work)
-      : first_(uniform(work.blocks.begin)), block_(uniform(work.blocks.end) - 1) {
+  JAX_GQA_INLINE explicit BlockWalk(const Work& work) {
+    const bool rising = kMayRise && work.rising;
+    block_ = uniform(rising ? work.blocks.begin : work.blocks.end - 1);
+    final_ = uniform(rising ? work.blocks.end - 1 : work.blocks.begin);
     if constexpr (kSegments) {
       window_ = {uniform(work.window.matching), uniform(work.window.alike),
                  uniform(work.window.padded)};
@@ -98,7 +103,7 @@ class BlockWalk {
   }
 
   JAX_GQA_INLINE int block() const { return block_; }
-  JAX_GQA_INLINE int most_blocks_left() const { return block_ - first_; }
+  JAX_GQA_INLINE int most_blocks_left() const { return block_ - final_; }  // unless it rises
   JAX_GQA_INLINE bool segments_alike() const { return !kSegments || (window_.alike & bit_); }
 
   JAX_GQA_INLINE const int* padded_column_ids(const Problem& problem, const Work& work) const {
@@ -107,11 +112,11 @@ class BlockWalk {
 
   // False if this was the last block.
   JAX_GQA_INLINE bool advance(const Problem& problem, const Work& work) {
-    if (block_ == first_) return false;
+    if (block_ == final_) return false;
     do {
-      --block_;
+      block_ += kMayRise && block_ < final_ ? 1 : -1;
       if (kSegments && (bit_ <<= 1) == 0) {
-        window_ = work.window_from(problem, block_, first_);
+        window_ = work.window_from(problem, block_, final_);
         bit_ = 1;
       }
     } while (kSegments && !(window_.matching & bit_));
@@ -119,7 +124,9 @@ class BlockWalk {
   }
 
  private:
-  int first_, block_;
+  static constexpr bool kMayRise = kKeysAreRows && !kSegments && !kReproducible;
+
+  int block_, final_;
   SegmentWindow window_;
   u32 bit_;
 };
