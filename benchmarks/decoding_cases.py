@@ -34,7 +34,7 @@ class DecodingInputs(NamedTuple):
 class DecodingCase:
     """The last `tokens` of each sequence attend to it, causally.
 
-    The target is the fastest peer's time divided by ours. A case without one runs no peers.
+    The target is the fastest peer's time divided by ours.
     """
 
     name: str
@@ -48,6 +48,7 @@ class DecodingCase:
     head_dim: int = 128
     page_size: int = 16
     dtype: str = "bfloat16"
+    runs_peers: bool = True
 
     @property
     def valid_lengths(self) -> tuple[int, ...]:
@@ -92,7 +93,7 @@ class DecodingCase:
 
         new_rows = (jnp.arange(self.batch)[:, None], positions)
         causal_bias = None
-        if self.target and self.tokens > 1:
+        if self.runs_peers and self.tokens > 1:
             causal_bias = jnp.where(self._visible(lengths), 0, -3e4).astype(self.dtype)
         return DecodingInputs(
             query=query,
@@ -130,7 +131,9 @@ class DecodingCase:
 def _partly_filled(length_k: int, capacity_k: int) -> DecodingCase:
     """Shows whether a step's time follows the valid length or the capacity."""
     name = f"b4-{length_k}k-of-{capacity_k}k"
-    return DecodingCase(name, 4, 1, 1024 * capacity_k, lengths=(1024 * length_k,) * 4)
+    return DecodingCase(
+        name, 4, 1, 1024 * capacity_k, lengths=(1024 * length_k,) * 4, runs_peers=False
+    )
 
 
 DECODING_CASES = {
@@ -143,11 +146,17 @@ DECODING_CASES = {
         DecodingCase("ragged-b32-16k", 32, 1, 16384, 1.03, tuple(range(512, 16385, 512))),
         DecodingCase("draft-b1-32k", 1, 8, 32768, 1.25),
         DecodingCase("draft-b8-8k", 8, 8, 8192, 1.20),
+        # Neighbours of those, which show whether speed depends on their round numbers.
+        DecodingCase("b40-3000", 40, 1, 3072, lengths=(3000,) * 40),
+        DecodingCase("g1-b4-8191", 4, 1, 8192, lengths=(8191,) * 4, kv_heads=32),
+        DecodingCase("g7-b32-8k", 32, 1, 8192, heads=28, kv_heads=4),
+        DecodingCase("g16-b64-8k", 64, 1, 8192, kv_heads=2),
+        DecodingCase("fp16-b16-8k", 16, 1, 8192, dtype="float16"),
         _partly_filled(1, 16),
         _partly_filled(1, 128),
         _partly_filled(16, 16),
         _partly_filled(16, 128),
         _partly_filled(128, 128),
-        DecodingCase("prefill-8k", 2, 8192, 8192),
+        DecodingCase("prefill-8k", 2, 8192, 8192, runs_peers=False),
     )
 }

@@ -74,7 +74,7 @@ class DecodingComparison:
         self._compiled = {
             name: pool.submit(_compile_contender, builder, case, shapes)
             for name, builder in builders.items()
-            if case.target or name in OUR_FORMS
+            if case.runs_peers or name in OUR_FORMS
         }
         quickly = functools.partial(measuring.start_quickly, pool)
         self._draw = quickly(case.draw_inputs)

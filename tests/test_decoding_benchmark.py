@@ -66,7 +66,7 @@ def test_a_step_that_does_not_append_fails_the_run(tmp_path):
     def lazy_step(case):
         return dataclasses.replace(contenders.contiguous_step(case), advance=only_reads)
 
-    prefill = dataclasses.replace(DRAFT, tokens=32, capacity=32, target=None, lengths=None)
+    prefill = dataclasses.replace(DRAFT, tokens=32, capacity=32, runs_peers=False, lengths=None)
     builders = {"ours": contenders.ours, "step": lazy_step, "peer": raises}
     assert run_tiny(tmp_path, prefill, builders) == (False, {"ours": "ok", "step": "wrong"})
 
