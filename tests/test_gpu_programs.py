@@ -79,7 +79,7 @@ def token_movers(text, element="bf16", least=0):
 
     writers = [(name, op, rest) for name, types, op, rest in lines if holds_tokens(types)]
     assert writers
-    free = ("parameter", "bitcast", "get-tuple-element", "tuple")
+    free = ("parameter", "constant", "bitcast", "get-tuple-element", "tuple")
     return [name for name, op, rest in writers if op not in free and '"jax_gqa_' not in rest]
 
 
@@ -101,7 +101,7 @@ def assert_case_moves_no_tokens(case, device):
     )
     others = {"lengths": inputs.lengths, "query_segment_ids": inputs.segment_ids}
     text = compile_step(contenders.ours(case), inputs.differentiable, others, inputs.output_grad)
-    assert not token_movers(text)
+    assert not token_movers(text, element={"bfloat16": "bf16", "float16": "f16"}[case.dtype])
 
 
 every_case = pytest.mark.parametrize("case", TRAINING_CASES.values(), ids=TRAINING_CASES.keys())

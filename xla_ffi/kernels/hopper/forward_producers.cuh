@@ -73,12 +73,15 @@ JAX_GQA_INLINE void load_values(const ForwardParams& params, ForwardShared& shar
   TileLoader loader(shared.values_landed);
   for_each_block(problem, shared, [&](u32, const Work& work, const BlockWalk& walk, u32 step) {
     if constexpr (kCached) {
-      return load_from_cache(params, params.value_map, work, walk.block() * kKeyTile, shared.values,
-                             shared.value_pipe, step);
+      load_from_cache(params, params.value_map, work, walk.block() * kKeyTile, shared.values,
+                      shared.value_pipe, step);
+    } else {
+      const RowAddress from = key_rows(params.value_map, problem, work, walk);
+      loader.load(shared.values[shared.value_pipe.acquire(step)], from,
+                  shared.value_pipe.full[step], walk.padded_column_ids(problem, work));
     }
-    const RowAddress from = key_rows(params.value_map, problem, work, walk);
-    loader.load(shared.values[shared.value_pipe.acquire(step)], from, shared.value_pipe.full[step],
-                walk.padded_column_ids(problem, work));
+    // racecheck must see every lane arrive somewhere before the Work's entry is used again.
+    if constexpr (kUnderSanitizer) shared.value_pipe.full[step].arrive_as_warp();
   });
 }
 

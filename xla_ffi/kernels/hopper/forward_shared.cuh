@@ -37,7 +37,7 @@ struct ForwardShared {
     row_pipe.init(1, 1);
     output_written.init(kConsumerWarps);
     key_pipe.init(1, kConsumerWarps);
-    value_pipe.init(1, kConsumerWarps);
+    value_pipe.init(1 + kUnderSanitizer, kConsumerWarps);  // see load_values
     mask_pipe.init(ForwardMask::kDrawingWarps, kConsumerWarps);
   }
 };
