@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import backends
-from support.accuracy import check
+from support.accuracy import assert_output_accurate, check
 from support.problems import (
     DROPOUT,
     SCORE_TERMS,
@@ -26,6 +26,20 @@ both_widths = backends.only(*backends.BOTH_WIDTHS)
 )
 def test_softcap(backend, case):
     check(make(backend, is_causal=True, return_residual=True, **case))
+
+
+@backends.only(*backends.ALL_CPU[:2], backends.GPU, backends.GPU_FLOAT16)
+def test_softcap_keeps_faint_weights_beside_a_strong_one(backend):
+    """They are 4e-7 of it. Scaled by its uncapped score, most would round to 0 in float16."""
+    keys = 32768
+    inputs = make(backend, B=1, T=32, S=keys, N=1, K=1, D=64).inputs
+    inputs["query"] /= 2
+    inputs["query"][..., 0], inputs["key"][..., 0] = 8, 12  # scores near 12
+    inputs["value"] += 1
+    inputs["key"][:, keys // 2], inputs["value"][:, keys // 2] = 0, 0
+    inputs["key"][:, keys // 2, :, 0] = 29.5
+    output = np.asarray(backend.attention(**inputs, softcap=50.0))
+    assert_output_accurate(output, **inputs, softcap=50.0)
 
 
 @both_widths

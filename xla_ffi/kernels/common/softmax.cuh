@@ -92,7 +92,7 @@ class RunningSoftmax {
 
  private:
   // The maximum may lag by this much, so that most blocks need no correction. Weights then reach
-  // 245, or 8100 in weigh_bent, which float16 holds.
+  // 245, which float16 holds.
   static constexpr float kSlack = 5.5f;
 
   // Takes half the instructions of a true maximum, because only integers have one of three

@@ -109,7 +109,7 @@ class ForwardConsumer {
     finish_products<kLater>(scores);
     shared_.key_pipe.release(step_);
     const Correction correction =
-        kCapsAlone ? cap_and_weigh(rule, scores) : transform_and_weigh(rule, scores);
+        kCapsGently ? cap_and_weigh(rule, scores) : transform_and_weigh(rule, scores);
     pin(scores);  // keeps the exponentials ahead of the work on the output
     if constexpr (kDropout) shared_.mask_pipe.wait(step_);  // while P V runs
     return correction;

@@ -11,6 +11,9 @@ namespace jax_gqa {
 // Nothing comes between the cap and the exponent.
 constexpr bool kCapsAlone = kSoftcap && !kBias && !kAlibi;
 
+// weigh_bent can leave a row's weights 33 times too small, which float16 has no range to spare for.
+constexpr bool kCapsGently = kCapsAlone && kBfloat16;
+
 // For the forward pass, whose log-sum-exp has float32's precision. With the scale folded into the
 // terms of a series, the cap adds only three or five instructions to a weight.
 template <class Series>
