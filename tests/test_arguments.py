@@ -29,6 +29,7 @@ BAD = [
     (ValueError, dict(query=zeros(5, 8)), "(5, 8)"),
     (ValueError, dict(query=zeros(2, 5, 3, 8)), "multiple"),
     (ValueError, dict(query=zeros(2, 5, 4, 0), key=zeros(2, 7, 2, 0)), "at least 1"),
+    (ValueError, dict(value=zeros(2, 7, 2, 0)), "at least 1"),
     (ValueError, dict(key=zeros(3, 7, 2, 8)), "(3, 7, 2, 8)"),
     (ValueError, dict(key=zeros(7, 2, 8)), "batch axes"),
     (ValueError, dict(key=zeros(2, 7, 2, 16)), "head size"),

@@ -118,8 +118,9 @@ def sizes_of(query: jax.Array, key: jax.Array, value: jax.Array) -> Sizes:
         raise ValueError(
             f"value must have key's length and heads, {(keys, kv_heads)}; got shape {value.shape}"
         )
-    if head_dim == 0:
-        raise ValueError(f"query must have a head size of at least 1; got shape {query.shape}")
+    for name, array in (("query", query), ("value", value)):
+        if array.shape[-1] == 0:
+            raise ValueError(f"{name} must have a head size of at least 1; got shape {array.shape}")
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(
             f"query's {heads} heads must be a multiple of key's {kv_heads}; "
