@@ -86,6 +86,24 @@ def test_vmap_over_sharded_seeds_with_inputs_on_no_mesh():
     assert_accurate(second, {name: x[1] for name, x in stacked.items()})
 
 
+def test_each_replicas_gradients_of_score_terms_on_no_mesh():
+    problem, mesh = small(bias="NTS", **SCORE_TERMS), mesh_of((2, 4), EXPLICIT)
+    tokens = {name: problem.inputs[name] for name in ("query", "key", "value")}
+    terms = {name: x for name, x in problem.inputs.items() if name not in tokens}
+    replicas = jax.device_put(
+        jax.tree.map(lambda x: np.stack([-x, x]), (tokens, problem.cotangents)),
+        NamedSharding(mesh, P("batch", None, None, "head")),
+    )
+
+    def step(terms, tokens, cotangents):
+        return problem.results_and_grads(tokens | terms, cotangents)
+
+    with jax.set_mesh(mesh):
+        mapped = problem.backend.jit(jax.vmap(step, (None, 0, 0)))
+        stacked = jax.device_get(mapped(terms, *replicas))
+    assert_accurate(problem, {name: x[1] for name, x in stacked.items()})
+
+
 @backends.only(backends.GPU)
 @on_both_meshes
 def test_shard_map_on_one_gpu(backend, axis_type):

@@ -18,7 +18,7 @@ def _split_of(array: jax.Array) -> meshes.Split:
     return meshes.explicit_split(jax.typeof(array))
 
 
-def _on_current_mesh(array: jax.Array) -> jax.Array:
+def on_current_mesh(array: jax.Array) -> jax.Array:
     """Under a vmap over an Explicit axis, JAX cannot reshape or reshard a gradient to a type that
     names no mesh. A product, which XLA removes, puts the array on the mesh without doing either.
     """
@@ -71,7 +71,7 @@ def align_tokens(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[ja
 
     KV heads are repeated until each shard of the query heads has its own.
     """
-    tokens = tuple(map(_on_current_mesh, (query, key, value)))
+    tokens = tuple(map(on_current_mesh, (query, key, value)))
     if not any(any(_split_of(array)) for array in tokens):
         return tokens
     head_shards = _shards(jax.typeof(query).sharding.mesh, _split_of(query)[-2])

@@ -50,9 +50,15 @@ def per_head(name: str, value: Any, sizes: Sizes) -> AnyArray:
     return array
 
 
+def _ready_for_gradient(array: AnyArray) -> AnyArray:
+    traced = isinstance(array, jax.core.Tracer)
+    return explicit.on_current_mesh(jnp.asarray(array)) if traced else array
+
+
 def head_table(name: str, value: Any, sizes: Sizes, wide: np.dtype) -> jax.Array:
     """[N] as [..., K, G]."""
-    array = explicit.with_heads_grouped(per_head(name, value, sizes), -1, sizes.kv_heads)
+    given = _ready_for_gradient(per_head(name, value, sizes))
+    array = explicit.with_heads_grouped(given, -1, sizes.kv_heads)
     grouped = jnp.asarray(array, wide).reshape(sizes.kv_heads, sizes.group)
     return jnp.broadcast_to(grouped, (*sizes.batch, *grouped.shape))
 
@@ -87,7 +93,7 @@ def bias_array(bias: Any, sizes: Sizes, wide: np.dtype) -> jax.Array:
     given = arguments.array_of("bias", bias, "floats or integers", jnp.floating, jnp.integer)
     if jnp.issubdtype(given.dtype, jnp.integer):
         given = given.astype(wide)
-    array = _per_score("bias", given, sizes)
+    array = _per_score("bias", _ready_for_gradient(given), sizes)
     if 2 <= array.dtype.itemsize <= wide.itemsize:
         return array
     if array.dtype.itemsize == 1:
