@@ -98,6 +98,22 @@ def test_one_step_past_a_limit(kernels, program, largest, words):
         dry_gpu.run(dry_gpu.calls_for_an_h100(kernels, *program(largest + 1))[-1])
 
 
+@pytest.mark.parametrize(("multiprocessors", "blocks"), [(132, 8), (16, 8), (6, 1)])
+def test_an_append_takes_a_cluster_only_where_one_fits(multiprocessors, blocks, monkeypatch):
+    """MPS can leave a process a few multiprocessors."""
+    stored = tokens(1, 8, 256, 128)
+    cache = jax_gqa.KVCache(stored, stored, jax.ShapeDtypeStruct((1,), np.int32))
+
+    def attend(new, cache):
+        return jax_gqa.cached_attention(new, new, new, cache, implementation="native")
+
+    append, _ = dry_gpu.calls_for_an_h100(HOPPER, attend, tokens(1, 8, 8, 128), cache)
+    append.given_attributes["binary_key"] += str(multiprocessors)  # a program keeps its count
+    monkeypatch.setattr(dry_gpu.variable("multiprocessors"), "value", multiprocessors)
+    assert dry_gpu.run(append) == 1
+    assert dry_gpu.variable("last_blocks").value == blocks
+
+
 def test_more_threads_than_an_amd_gpu_launches():
     with machine.emulated():
         (call,) = handler_calls.calls_of(*forward(B=2**12, N=2**12, D=128))

@@ -36,7 +36,7 @@ CUresult give(T* place, T value) {
 
 extern "C" {
 
-int dry_launches;
+int dry_launches, dry_last_blocks, dry_multiprocessors = 132;
 
 void dry_begin(XLA_FFI_Handler* chosen, void* its_stream, int operands) {
   handler = chosen, stream = its_stream, operand_count = operands, dry_launches = 0;
@@ -108,7 +108,7 @@ CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule, const char*) { return
 
 // An H100's.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 132);
+  if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, dry_multiprocessors);
   return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
 }
 
@@ -126,7 +126,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t, CUstream) {
 
 CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
                         unsigned, unsigned, CUstream, void**, void**) {
-  ++dry_launches;
+  ++dry_launches, dry_last_blocks = blocks;
   return valid_if(blocks > 0 && blocks < 1u << 31 && threads > 0 && threads <= 1024);
 }
 

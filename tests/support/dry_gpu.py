@@ -48,4 +48,9 @@ def run(call, amd_stream=None):
         driver.dry_add_buffer(_TYPES[buffer.dtype.name], buffer.ndim, own)
     result = jax.ffi.ffi_call("dry_call", jax.ShapeDtypeStruct((), np.int32))(**call.attributes)
     result.block_until_ready()
-    return ctypes.c_int.in_dll(driver, "dry_launches").value
+    return variable("launches").value
+
+
+def variable(name):
+    """One of the driver's `dry_` integers, to read or set."""
+    return ctypes.c_int.in_dll(_driver(), f"dry_{name}")

@@ -89,8 +89,10 @@ void CacheAppend::launch(const Program& program, const CallFrame& frame) {
   AppendParams params{};
   params.step = step;
   params.head_items = divide_up(std::max(step.head_dim, step.value_dim), 16);
-  // Clusters pay only while one block for each sequence would leave most of the chip idle.
+  // Clusters pay only while one block for each sequence would leave most of the chip idle. A small
+  // share of a chip may have no room for one.
   const bool may_cluster = frame.attribute<bool>("has_clusters") &&
+                           program.multiprocessors() >= 2 * kAppendCluster &&
                            step.batch <= 2 * program.multiprocessors() / kAppendCluster;
   const u32 room = kAppendThreads * (may_cluster ? kAppendCluster : 1);
   const u32 items = choose_bundles(params, most_bundle_heads(ffi::ByteWidth(call.type)), room);
