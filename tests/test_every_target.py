@@ -64,6 +64,13 @@ def test_float16_does_not_spill(target, kernel):
     assert multiplies_matrices(binary)
 
 
+@on(("sm_90a", "NVRTC"))
+@pytest.mark.parametrize("size", [64, 128])
+def test_decoding_of_draft_tokens_does_not_spill(target, size):
+    binary = portable.build(layout_of("decode", Variant(True, size, size), target, rows=32))
+    assert binary.spilled_bytes == 0
+
+
 @on(("sm_86", "NVRTC"), ("gfx90a", "clang"))
 @pytest.mark.parametrize("kernel", STREAMING)
 def test_float32_with_every_feature_compiles(target, kernel):
