@@ -94,7 +94,8 @@ struct ScoreGradCall : AttentionInputs {
   ffi::DataType sums_type;
 };
 
-// All throw std::invalid_argument when the buffers disagree.
+// All throw std::invalid_argument when the buffers disagree. Without `has_bounds`, the call's
+// `bounds` is null; see gpu/bound_terms.h.
 AttentionCall decode_forward(const CallFrame& frame, bool has_bounds = true);
 AttentionGradCall decode_backward(const CallFrame& frame);
 ScoreGradCall decode_score_grad(const CallFrame& frame);

@@ -1,7 +1,7 @@
 """The arrays that pass between the layers of an attention call, by name.
 
 Every array leads with the axes that may be sharded: any batch axes, then the KV head.
-xla_ffi/attention_call.h is the other side of this contract.
+xla_ffi/attention_call.h is the other side of this contract, and gpu/bound_terms.h for BOUND_TERMS.
 """
 
 from collections.abc import Mapping
