@@ -58,6 +58,11 @@ def test_rounds_of_key_tiles_that_walk_in_both_directions(backend, case, dropout
     check(make(backend, B=20, T=400, K=4, **case, **dropout))
 
 
+def test_sections_that_do_not_divide_the_heads(backend, dropout):
+    """About 100 heads of 330 queries fill a section at D = 128, and 200 at D = 64."""
+    check(make(backend, B=29, T=330, S=130, N=8, K=8, is_causal=True, **dropout))
+
+
 @cases(
     one_short_tile_each=dict(B=100, T=20, N=8, K=8),
     long_and_causal=dict(B=3, T=700, N=16, K=16, is_causal=True),

@@ -59,6 +59,12 @@ class WorkRing {
       work.blocks.end = kNoMore;
       return;
     }
+    if constexpr (kKeysAreRows) {
+      // The odd section goes last here. Blocks leave it at scattered times, and would then not meet
+      // in L2 in any later one; see StepWalk.
+      const u32 odd_items = schedule.odd_parts * schedule.tiles;
+      item = (item + odd_items) % (schedule.all_parts * schedule.tiles);
+    }
     const auto [part, rank, in_section] = schedule.locate(item);
     // Under a causal mask the first keys, and the last queries, have the most to do.
     if constexpr (kKeysAreRows) {
