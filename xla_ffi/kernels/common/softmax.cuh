@@ -45,7 +45,9 @@ class RunningSoftmax {
   JAX_GQA_INLINE Correction weigh(Fragment<kColumns>& scores, float unit) {
     Correction correction;
     correction.needed = false;
-    if (huge_ || may_pass_max(scores, unit)) correction = raise_max(scores, unit);
+    if (huge_ || may_pass_max(scores, unit)) {
+      correction = raise_max(scores, [&](float x) { return __fmul_rn(x, unit); });
+    }
     float factor = unit * kLog2E;
     float offsets[kLaneRows];
     JAX_GQA_UNROLL
@@ -62,15 +64,14 @@ class RunningSoftmax {
     return correction;
   }
 
-  // The same for scores that are x * slope(x) in base 2. The maximum follows x * unit instead,
-  // which must be within 3.5 of the score, and must not be huge. No x is above `bound`.
+  // The same for scores that are x * slope(x) in base 2. They must rise with x, and none may be
+  // huge or above `bound`.
   template <int kColumns, class Slope>
-  JAX_GQA_INLINE Correction weigh_bent(Fragment<kColumns>& scores, float unit, float bound,
-                                       Slope slope) {
+  JAX_GQA_INLINE Correction weigh_bent(Fragment<kColumns>& scores, float bound, Slope slope) {
     Correction correction;
     correction.needed = false;
-    if (any_lane(bound * unit - fminf(max_[0], max_[kLaneRows - 1]) > kSlack)) {
-      correction = raise_max(scores, unit);
+    if (any_lane(bound - fminf(max_[0], max_[kLaneRows - 1]) > kSlack)) {
+      correction = raise_max(scores, [&](float x) { return x * slope(x) * (1 / kLog2E); });
     }
     scores.for_each([&](float& x, int, int half, int) {
       x = fast_exp2(fmaf(x, slope(x), -max_[half] * kLog2E));
@@ -113,8 +114,8 @@ class RunningSoftmax {
     return any_lane(passes);
   }
 
-  template <int kColumns>
-  JAX_GQA_INLINE Correction raise_max(Fragment<kColumns>& scores, float unit) {
+  template <int kColumns, class ScoreOf>
+  JAX_GQA_INLINE Correction raise_max(Fragment<kColumns>& scores, ScoreOf score_of) {
     float largest[kLaneRows][2] = {};  // two chains for each row hide the instruction's latency
     scores.for_each([&](float& x, int group, int half, int odd) {
       largest[half][odd] = group == 0 ? x : fmaxf(largest[half][odd], x);
@@ -123,7 +124,7 @@ class RunningSoftmax {
     bool passes = false;
     JAX_GQA_UNROLL
     for (int half = 0; half < kLaneRows; ++half) {
-      block_max[half] = __fmul_rn(fmaxf(largest[half][0], largest[half][1]), unit);
+      block_max[half] = score_of(fmaxf(largest[half][0], largest[half][1]));
       passes |= block_max[half] - max_[half] > kSlack;
     }
     Correction correction;

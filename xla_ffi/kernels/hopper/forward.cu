@@ -109,7 +109,7 @@ class ForwardConsumer {
     finish_products<kLater>(scores);
     shared_.key_pipe.release(step_);
     const Correction correction =
-        kCapsGently ? cap_and_weigh(rule, scores) : transform_and_weigh(rule, scores);
+        kCapsAlone ? cap_and_weigh(rule, scores) : transform_and_weigh(rule, scores);
     pin(scores);  // keeps the exponentials ahead of the work on the output
     if constexpr (kDropout) shared_.mask_pipe.wait(step_);  // while P V runs
     return correction;
@@ -120,7 +120,7 @@ class ForwardConsumer {
     const float largest = largest_magnitude(scores);
     if (rule.shows_all(within_bounds, walk_.segments_alike()) && !softmax_.has_huge_max()) {
       const auto weigh_with = [&](auto cap) {
-        return softmax_.weigh_bent(scores, rule.scale(), largest,
+        return softmax_.weigh_bent(scores, largest * rule.scale(),
                                    [&](float x) { return cap.slope(x); });
       };
       using Short = GentleCap<ShortTanhSeries>;

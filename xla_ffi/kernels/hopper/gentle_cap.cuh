@@ -11,9 +11,6 @@ namespace jax_gqa {
 // Nothing comes between the cap and the exponent.
 constexpr bool kCapsAlone = kSoftcap && !kBias && !kAlibi;
 
-// weigh_bent can leave a row's weights 33 times too small, which float16 has no range to spare for.
-constexpr bool kCapsGently = kCapsAlone && kBfloat16;
-
 // For the forward pass, whose log-sum-exp has float32's precision. With the scale folded into the
 // terms of a series, the cap adds only three or five instructions to a weight.
 template <class Series>
@@ -44,7 +41,7 @@ class GentleCap {
   }
 
  private:
-  static constexpr float kLargestScore = 32;          // keeps the cap within weigh_bent's 3.5
+  static constexpr float kLargestScore = 32;          // the exponent magnifies the series' error
   static constexpr float kSmallestFactor = 0x1p-12f;  // its powers must not underflow
 
   float terms_[Series::kTerms];
