@@ -41,6 +41,7 @@ def _workspaces(call: Call, layout: traits.Traits) -> dict[str, int]:
         "claimed": 1,
         "query_grad_sums": tiles * layout.query_tile * channels,
         "row_terms": tiles * layout.row_term_floats,
+        "sum_states": tiles,
         "last_adders": tiles * _ADDERS_PER_TILE,
     }
     if group > 1 and not layout.variant.reproducible and _may_lack_work(call, layout):

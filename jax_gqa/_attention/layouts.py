@@ -79,6 +79,7 @@ def backward(variant: Variant) -> BackwardTraits:
             query_stages=query_stages,
             output_grad_stages=output_grad_stages,
             score_grad_stages=score_grad_stages,
+            clears_on_demand=not (wide or variant.dropout or variant.reproducible),
             held_channels=_held_key_channels(variant),
             bias_stages=2 if variant.copyable_bias and not wide else 0,
             consumer_registers=consumer,

@@ -107,6 +107,7 @@ class BackwardTraits(Traits):
 
     output_grad_stages: int
     score_grad_stages: int
+    clears_on_demand: bool  # the main kernel zeroes dQ's sums, not the one before it
     mask_stages: int = 3
 
     def _buffer_bytes(self) -> int:

@@ -92,6 +92,7 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   params.row_terms = builder.workspace<float>("row_terms", tiles * (3 * builder.query_tile + 4));
   params.query_grad_sums = builder.workspace<float>(
       "query_grad_sums", tiles * builder.query_tile * chunked("tile_head_dim"));
+  params.sum_states = builder.workspace<u32>("sum_states", tiles);
   params.last_adders = builder.workspace<u32>("last_adders", tiles * kAddersPerTile);
   i64 helper_blocks = tiles;
   if (params.schedule.parts > 1) {

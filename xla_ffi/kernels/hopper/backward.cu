@@ -22,8 +22,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const int warp = warp_in_group();
     if (warp == 0) {
       BackwardLoader(params, shared).run();
-    } else if constexpr (kDropout) {
-      draw_masks(params.problem, shared, warp - 1);
+    } else if constexpr (kDropout || kGatesSums) {
+      assist(params, shared, warp - 1);
     }
   } else {
     set_registers<kConsumerRegisters>();

@@ -56,7 +56,7 @@ JAX_GQA_INLINE void write_delta(const BackwardParams& params, const QueryTile& t
   if (params.delta && query < queries) params.delta[i64(tile.flat_head) * queries + query] = delta;
 }
 
-// Works out the RowTerms and delta, and zeroes the sums and the count of claimed work.
+// Works out the RowTerms and delta, and resets what the main kernel's blocks share.
 extern "C" __global__ void __launch_bounds__(kHelperThreads)
     jax_gqa_backward_prepare(const __grid_constant__ BackwardParams params) {
   const Problem& problem = params.problem;
@@ -64,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
   if (blockIdx.x >= params.all_query_tiles) {
     return zero_as_block(key_grad_sum(params, blockIdx.x - params.all_query_tiles));
   }
+  if (kClearsOnDemand && threadIdx.x == 0) *sum_state(params, blockIdx.x) = kUnused;
   const QueryTile tile(problem);
   if (!tile.visited) {
     static_assert(kQueryTile <= kHelperThreads);
@@ -89,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     huge |= row_max[turn] != minus_infinity() && fabsf(row_max[turn]) > kHugeScore;
   }
 
-  zero_as_block(query_grad_sum(params, blockIdx.x));
+  if constexpr (!kClearsOnDemand) zero_as_block(query_grad_sum(params, blockIdx.x));
 
   huge = __syncthreads_or(huge);
   RowTerms& terms = *row_terms(params, blockIdx.x);
@@ -167,7 +168,9 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     return write_key_grads(params, blockIdx.x - params.all_query_tiles);
   }
   const Problem& problem = params.problem;
-  const QueryTile tile(problem);
+  QueryTile tile(problem);
+  // Segment ids can keep the main kernel from a tile that the bounds allow.
+  if constexpr (kClearsOnDemand) tile.visited = __ldg(sum_state(params, blockIdx.x)) == kCleared;
   const float factor = scale_of(problem, tile.flat_head / problem.group) * problem.dropout.rescale;
   constexpr int kSlabsDown = kQueryTile / 16;
   for (int index = threadIdx.x / 32; index < kHeadChunks * kSlabsDown;

@@ -76,7 +76,7 @@ class NarrowConsumer {
     turns_.take();  // for the other consumer's dS
     start_query_grad(query_grad);
     turns_.pass();
-    target_.wait_for_earlier_keys(params_, work, warp_);
+    shared_.wait_to_add(params_, work, step_ - 1, target_, warp_);
     query_grad.finish<0>();
     query_grad.add_to(params_, target_, warp_);
   }
@@ -134,7 +134,7 @@ class NarrowConsumer {
       start_key_and_value_grads();
     } else {
       QueryGradPiece query_grad;
-      last_target_.wait_for_earlier_keys(params_, work, warp_);
+      shared_.wait_to_add(params_, work, step_ - 1, last_target_, warp_);
       turns_.take();
       start_query_grad(query_grad);
       start_key_and_value_grads();

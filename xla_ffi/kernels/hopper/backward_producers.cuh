@@ -1,6 +1,7 @@
-// The warps of the backward kernel that load tiles and draw masks.
+// The warps of the backward kernel that load tiles, draw masks and make the sums of dQ ready.
 #pragma once
 
+#include "backward_clearing.cuh"
 #include "backward_shared.cuh"
 #include "loader.cuh"
 
@@ -93,17 +94,31 @@ class BackwardLoader {
   u32 step_ = 0;
 };
 
-// Each of three warps fills one stage of the ring, so it draws every third step's mask.
-JAX_GQA_INLINE void draw_masks(const Problem& problem, BackwardShared& shared, int stage) {
-  static_assert(kMaskStages == 3);
+JAX_GQA_INLINE void open_sum(const BackwardParams& params, BackwardShared& shared, const Work& work,
+                             u32 step, QueryGradTarget target) {
+  if constexpr (kClearsOnDemand) ensure_cleared(params, target.flat_tile);
+  if (producers_keep_order(work)) target.wait_for_earlier_keys(params, work, 0);
+  shared.sum_gate.acquire(step);
+  shared.sum_gate.full[step].arrive_as_warp();
+}
+
+// For each of its steps, an assistant draws the mask and then makes the sum of dQ ready.
+JAX_GQA_INLINE void assist(const BackwardParams& params, BackwardShared& shared, int assistant) {
+  const Problem& problem = params.problem;
   for (u32 item = 0, step = 0; shared.work.wait(item); ++item) {
     const Work& work = shared.work[item];
     for_each_step(work, problem, [&](const BlockWalk& walk, int member) {
-      if (uniform(step) % kMaskStages == stage) {
-        const MaskSource source(problem, work.flat_head + member);
-        shared.mask_pipe.acquire(step);
-        shared.masks[stage].draw(source, walk.block() * kQueryTile, work.first_row);
-        shared.mask_pipe.full[step].arrive_as_warp();
+      if (uniform(step) % kAssistants == assistant) {
+        if constexpr (kDropout) {
+          const MaskSource source(problem, work.flat_head + member);
+          shared.mask_pipe.acquire(step);
+          shared.masks[assistant].draw(source, walk.block() * kQueryTile, work.first_row);
+          shared.mask_pipe.full[step].arrive_as_warp();
+        }
+        if constexpr (kGatesSums) {
+          const u32 flat_tile = flat_query_tile(problem, work.flat_head + member, walk.block());
+          open_sum(params, shared, work, step, {flat_tile, walk.block()});
+        }
       }
       ++step;
     });

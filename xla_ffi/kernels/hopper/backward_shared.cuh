@@ -9,6 +9,13 @@ namespace jax_gqa {
 constexpr int kConsumerWarps = 8;
 static_assert(kKeyTile <= 128 && kQueryTile <= 128);
 
+// The producing warps other than the loader. Each assists at every third step.
+constexpr int kAssistants = 3;
+static_assert(kMaskStages == kAssistants);
+
+// Whether an assistant says when a step's dQ may be added.
+constexpr bool kGatesSums = kClearsOnDemand || kProducersMayKeepOrder;
+
 struct BackwardShared {
   SharedTile<kKeyTile, kHeadDim> keys;
   SharedTile<kKeyTile, kValueDim> values;
@@ -28,6 +35,7 @@ struct BackwardShared {
   Pipeline<kScoreGradStages> score_pipe;  // this and the next serve the wide consumers
   Pipeline<1> weight_pipe;
   Pipeline<kMaskStages> mask_pipe;
+  Pipeline<kAssistants> sum_gate;
   BiasTiles bias;
 
   JAX_GQA_INLINE void init_barriers() {
@@ -39,6 +47,7 @@ struct BackwardShared {
     score_pipe.init(kKeyTile / 16, kConsumerWarps);
     weight_pipe.init(4, 4);
     mask_pipe.init(1, kConsumerWarps);
+    sum_gate.init(1, kConsumerWarps);
     bias.init();
   }
 
@@ -50,6 +59,16 @@ struct BackwardShared {
 
   JAX_GQA_INLINE void release_flags(u32 step) {
     if constexpr (kDropout) mask_pipe.release(step);
+  }
+
+  // A consumer's warp waits until it may add the dQ of `step`.
+  JAX_GQA_INLINE void wait_to_add(const BackwardParams& params, const Work& work, u32 step,
+                                  QueryGradTarget target, int warp) {
+    if (consumers_keep_order(work)) target.wait_for_earlier_keys(params, work, warp);
+    if constexpr (kGatesSums) {
+      sum_gate.wait(step);
+      sum_gate.release(step);
+    }
   }
 };
 

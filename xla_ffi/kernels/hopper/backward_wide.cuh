@@ -120,7 +120,7 @@ class WideConsumer {
     const u32 stage = shared_.score_pipe.wait(step_ - 1);
     JAX_GQA_UNROLL
     for (int i = 0; i < kMine; ++i) pieces[i].start(shared_, stage, kFirst + 2 * i);
-    target.wait_for_earlier_keys(params_, work, 4 * kFirst + warp_);
+    shared_.wait_to_add(params_, work, step_ - 1, target, 4 * kFirst + warp_);
     JAX_GQA_UNROLL
     for (int i = 0; i < kMine; ++i) pieces[i].template finish<0>();
     shared_.score_pipe.release(step_ - 1);

@@ -60,6 +60,13 @@ JAX_GQA_INLINE QueryGradSum* query_grad_sum(const BackwardParams& params, u32 fl
   return reinterpret_cast<QueryGradSum*>(params.query_grad_sums) + flat_tile;
 }
 
+// With kClearsOnDemand; see backward_clearing.cuh.
+enum SumState : u32 { kUnused, kClaimed, kCleared };
+
+JAX_GQA_INLINE u32* sum_state(const BackwardParams& params, u32 flat_tile) {
+  return params.sum_states + flat_tile;
+}
+
 // One more than the last key tile that has added to a warp's part of the sum; 0 before any.
 JAX_GQA_INLINE u32* last_adder(const BackwardParams& params, u32 flat_tile, int warp) {
   return params.last_adders + i64(flat_tile) * kAddersPerTile + warp;

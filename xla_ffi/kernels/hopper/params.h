@@ -46,6 +46,7 @@ struct BackwardParams {
   float* key_grad_sums;
   float* row_terms;
   float* query_grad_sums;
+  u32* sum_states;
   u32* last_adders;
 };
 
