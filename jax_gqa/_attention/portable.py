@@ -32,7 +32,10 @@ def _rows(call: Call) -> int:
 def decoding_plan(call: Call, variant: Variant, target: Target) -> Plan:
     layout = portable_layouts.decode(variant, target, _rows(call))
     blocks, slot_rows = target.most_multiprocessors, min(_rows(call), layout.row_tile)
-    scratch = {"partials": 2 * blocks * slot_rows * layout.partial_floats, "last_bands": 4 * blocks}
+    scratch = {
+        "partials": 2 * blocks * slot_rows * layout.partial_floats,
+        "band_records": 4 * blocks,
+    }
     return Plan(
         _attributes(layout), handler="attention_decode", scratch=scratch, takes_bound_terms=True
     )

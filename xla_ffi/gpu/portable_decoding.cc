@@ -64,11 +64,12 @@ void Decode::launch(const Program& program, const CallFrame& frame) {
   params.teams = Divisor::of(teams);
   params.bands = tiles / members;
   params.partials = builder.workspace<float>("partials", blocks * block_words);
-  params.last_bands = builder.workspace<SharedBand>("last_bands", teams * sizeof(SharedBand) / 4);
+  params.record_count = std::min<i64>(teams, shape.batch * params.bands);
+  params.records = builder.workspace<BandRecord>("band_records", teams * sizeof(BandRecord) / 4);
 
   program.launch(0, teams * members, builder.threads, params);
   const int lanes = builder.threads / builder.trait("waves");
-  const i64 combined_rows = teams * members * params.slot_rows.value;
+  const i64 combined_rows = params.record_count * members * params.slot_rows.value;
   program.launch(1, divide_up(lanes * combined_rows, kCombineThreads), kCombineThreads, params);
 }
 

@@ -58,6 +58,7 @@ class DecodingWave {
     }
     const ScoreRule rules[] = {rows_.rule(params_, piece_.bounds, 0),
                                rows_.rule(params_, piece_.bounds, 16)};
+    const Range seen_by_all = piece_.bounds.keys_of_all({0, params_.problem.queries});
     finish_copies<kStages>();
     sync_block();
 
@@ -66,7 +67,8 @@ class DecodingWave {
       const int page = own_page(key + kStages * kStep);  // arrives during the wait
       finish_copies<kStages - 1>();
       sync_wave();
-      attend(own_.ring[stage], key, rules);
+      attend(own_.ring[stage], key, rules,
+             seen_by_all.contains(key) && seen_by_all.end - key >= kKeyTile);
       sync_wave();
       load_keys(stage, key + kStages * kStep, page);
       stage = stage == kStages - 1 ? 0 : stage + 1;
@@ -121,14 +123,14 @@ class DecodingWave {
   }
 
   JAX_GQA_INLINE void attend(const DecodeShared::Stage& stage, int first_key,
-                             const ScoreRule* rules) {
+                             const ScoreRule* rules, bool all_visible) {
     Scores scores[kSquares];
     multiply_over_channels(scores, shared_.queries, stage.keys);
     JAX_GQA_UNROLL
     for (int square = 0; square < kSquares; ++square) {
       rules[square].cap(scores[square]);
       rules[square].add_terms(scores[square], first_key);
-      rules[square].hide(scores[square], first_key, /*all_visible=*/false);
+      rules[square].hide(scores[square], first_key, all_visible);
       const Correction correction = softmaxes_[square].weigh(scores[square], rules[square].unit());
       if (correction.needed) outputs_[square].scale_rows(correction.factors);
     }
@@ -199,26 +201,31 @@ jax_gqa_decode(JAX_GQA_PARAMS DecodeParams params) {
   const i64 layer_row = params.cache.layer_row();
   Share share(params, team);
   const CachePolicy policy(/*passes_through=*/share.floods_cache());
+  const bool records = member == 0 && thread_index() == 0;
+  const bool by_band = params.record_count < int(params.teams.value);
   Piece piece = {};
   while (share.next(piece)) {
     DecodingWave(params, shared_memory<DecodeShared>(), piece, team, member, layer_row, policy)
         .run();
+    if (records && by_band && piece.starts_band) {
+      params.records[piece.sequence * params.bands + piece.band] = share.describe_band(piece);
+    }
   }
-  if (member == 0 && thread_index() == 0) params.last_bands[team] = share.describe_band(piece);
+  if (records && !by_band) params.records[team] = share.describe_band(piece);
 }
 
-// Each wave takes one row of the band that a team started last, if others went on with it.
+// Each wave takes one row of a recorded band, if several teams shared that.
 JAX_GQA_KERNEL(kCombineThreads, 4)
 jax_gqa_decode_combine(JAX_GQA_PARAMS DecodeParams params) {
   const u32 wave = (block_index() * kCombineThreads + thread_index()) / kLanes;
-  const int block = params.slot_rows.quotient(wave), row = params.slot_rows.remainder(wave);
-  const int team = params.team_size.quotient(block), member = params.team_size.remainder(block);
-  if (team >= int(params.teams.value)) return;
-  const SharedBand band = params.last_bands[team];
+  const int tile = params.slot_rows.quotient(wave), row = params.slot_rows.remainder(wave);
+  const int record = params.team_size.quotient(tile), member = params.team_size.remainder(tile);
+  if (record >= params.record_count) return;
+  const BandRecord band = params.records[record];
   const PackedRows rows(params, band.sequence, band.band, member);
   if (band.teams == 0 || row >= rows.count) return;
   const auto part = [&](int turn) -> auto& {
-    return spilled_row(params, team + turn, member, turn == 0, row);
+    return spilled_row(params, band.team + turn, member, turn == 0, row);
   };
   MergedRow merged;
   if (band.teams <= 4) {  // many rows then, and unused slots would cost them instructions

@@ -61,9 +61,9 @@ class Share {
   }
 
   // For the piece that `next` gave last.
-  JAX_GQA_INLINE SharedBand describe_band(const Piece& piece) const {
+  JAX_GQA_INLINE BandRecord describe_band(const Piece& piece) const {
     const bool left_to_others = piece.starts_band && !piece.ends_band;
-    return {piece.sequence, piece.band,
+    return {piece.sequence, piece.band, team_,
             left_to_others ? int((band_start_ - 1) / size_) - team_ + 1 : 0};
   }
 

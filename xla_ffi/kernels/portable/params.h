@@ -58,10 +58,11 @@ struct BoundTerm {
   }
 };
 
-// The last band in a team's share; see decode_shares.cuh.
-struct alignas(16) SharedBand {
+// A band, as one team saw it; see decode_shares.cuh.
+struct alignas(16) BandRecord {
   int sequence, band;
-  int teams;  // that have a piece of it, or 0 unless this one started it and others went on
+  int team;
+  int teams;  // that have a piece of it, or 0 unless that one started it and others went on
 };
 
 // The floats that a row's partial result takes beyond its channels.
@@ -79,8 +80,9 @@ struct DecodeParams : Inputs {
   Divisor teams, team_size;  // of blocks
   int bands;                 // of each sequence
   Divisor slot_rows;         // the rows of a tile that can be in use
-  SharedBand* last_bands;    // [teams]
-  float* partials;           // [blocks, 2, slot_rows] rows
+  int record_count;          // one for each team's last band, or for each band if those are fewer
+  BandRecord* records;
+  float* partials;  // [blocks, 2, slot_rows] rows
 };
 
 constexpr int kAppendThreads = 768;  // at most
