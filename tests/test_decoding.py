@@ -168,6 +168,14 @@ def test_one_long_sequence_among_short_ones(backend):
     check(step(backend, T=1, N=4, K=1, D=64, lengths=[3, longest, 0, 40]))
 
 
+@backends.only(GPU)
+@pytest.mark.parametrize("batch", [15, 16, 17])
+def test_about_as_many_sequences_as_teams(backend, batch):
+    """132 multiprocessors make 16 teams here. With fewer sequences, each has a record to itself."""
+    lengths = ([1500, 0, 700, 2] * 5)[:batch]
+    check(step(backend, T=2, N=8, K=8, D=64, lengths=lengths))
+
+
 @kernels
 def test_more_sequences_than_processors(backend):
     lengths = np.random.default_rng(0).integers(0, 100, 300).tolist()

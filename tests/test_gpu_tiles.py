@@ -63,6 +63,15 @@ def test_sections_that_do_not_divide_the_heads(backend, dropout):
     check(make(backend, B=29, T=330, S=130, N=8, K=8, is_causal=True, **dropout))
 
 
+def test_every_block_reaches_the_same_queries_at_once(backend, dropout):
+    """One of them zeroes each sum of dQ. A later run finds the earlier one's sums there."""
+    problem = make(backend, B=1, T=130, S=17_000, N=2, K=1, **dropout)
+    first = check(problem)["query"].astype(np.float32)
+    for _ in range(20):  # only the order of the additions may differ
+        again = problem.run()["query"].astype(np.float32)
+        np.testing.assert_allclose(again, first, rtol=2 * backend.epsilon, atol=1e-6)
+
+
 @cases(
     one_short_tile_each=dict(B=100, T=20, N=8, K=8),
     long_and_causal=dict(B=3, T=700, N=16, K=16, is_causal=True),

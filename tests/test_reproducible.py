@@ -38,13 +38,15 @@ def test_options(backend, case):
     full={},
     causal_ragged=dict(is_causal=True, key_value_seq_lengths=[520, 0, 300, 129] * 4),
     segments=dict(query_segment_ids=random_segment_ids(16, 520, longest=400)),
-    # In a group, another warp of the Hopper kernel announces each addition.
+    # In a group, the Hopper kernel's producing warps keep the order.
     grouped_causal_ragged=dict(N=4, K=2, is_causal=True, query_seq_lengths=[520, 0, 300, 9] * 4),
-    # The window hides little of a short sequence, so each block meets both ways of announcing.
+    # The window hides little of a short sequence, so each block meets both ways of keeping it.
     grouped_window=dict(
         N=4, K=2, local_window_size=(100, 30), query_seq_lengths=[520, 150, 130, 400] * 4
     ),
     grouped_segments=dict(N=4, K=2, query_segment_ids=random_segment_ids(16, 520, longest=400)),
+    grouped_dropout=dict(N=4, K=2, is_causal=True, **DROPOUT),
+    grouped_in_uneven_sections=dict(N=16, K=8, D=128, is_causal=True),
 )
 def test_more_tiles_than_multiprocessors(backend, case):
     """A tile that waits for its turn must never wait for one that has not started."""

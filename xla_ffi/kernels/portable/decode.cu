@@ -157,7 +157,7 @@ class DecodingWave {
 
   // A wave takes several rows at once, to hide their latencies.
   JAX_GQA_INLINE void merge_partials() const {
-    constexpr int kAtOnce = smaller(kQueryTile / kWaves, kValueDim <= 128 ? 4 : 2);
+    constexpr int kAtOnce = smaller(kQueryTile / kWaves, larger(kHeadDim, kValueDim) <= 128 ? 4 : 2);
 #pragma unroll 1
     for (int first = wave_; first < rows_.count; first += kAtOnce * kWaves) {
       MergedRow merged[kAtOnce];
