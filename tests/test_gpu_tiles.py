@@ -66,9 +66,9 @@ def test_sections_that_do_not_divide_the_heads(backend, dropout):
 def test_every_block_reaches_the_same_queries_at_once(backend, dropout):
     """One of them zeroes each sum of dQ. A later run finds the earlier one's sums there."""
     problem = make(backend, B=1, T=130, S=17_000, N=2, K=1, **dropout)
-    first = check(problem)["query"].astype(np.float32)
+    first = check(problem)["query_grad"].astype(np.float32)
     for _ in range(20):  # only the order of the additions may differ
-        again = problem.run()["query"].astype(np.float32)
+        again = problem.run()["query_grad"].astype(np.float32)
         np.testing.assert_allclose(again, first, rtol=2 * backend.epsilon, atol=1e-6)
 
 
