@@ -60,9 +60,9 @@ def forward(variant: Variant) -> ForwardTraits:
 def _held_key_channels(variant: Variant) -> int:
     """As many as the assembler finds registers for, in the variants that gain by it."""
     narrow = max(variant.head_dim, variant.value_dim) <= 128
-    if not narrow or variant.head_dim == 64 or variant.has_score_features or variant.reproducible:
+    if not narrow or variant.head_dim == 64 or variant.has_score_features:
         return 0
-    return 32 if variant.dropout else 48
+    return 32 if variant.dropout or variant.reproducible else 48
 
 
 def backward(variant: Variant) -> BackwardTraits:
