@@ -59,12 +59,12 @@ def test_rounds_of_key_tiles_that_walk_in_both_directions(backend, case, dropout
 
 
 def test_sections_that_do_not_divide_the_heads(backend, dropout):
-    """About 100 heads of 330 queries fill a section at D = 128, and 200 at D = 64."""
+    """At D = 128, 99 heads fill a section of the backward pass, and the odd one goes last."""
     check(make(backend, B=29, T=330, S=130, N=8, K=8, is_causal=True, **dropout))
 
 
 def test_every_block_reaches_the_same_queries_at_once(backend, dropout):
-    """One of them zeroes each sum of dQ. A later run finds the earlier one's sums there."""
+    """Without dropout, the Hopper kernel's blocks race to zero each sum of dQ."""
     problem = make(backend, B=1, T=130, S=17_000, N=2, K=1, **dropout)
     first = check(problem)["query_grad"].astype(np.float32)
     for _ in range(20):  # only the order of the additions may differ

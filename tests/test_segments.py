@@ -49,6 +49,17 @@ def test_keys_with_ids_of_their_own(backend):
 
 
 @one_of_each
+def test_queries_that_match_no_key_after_a_run_in_which_they_did(backend):
+    """The second run visits none of their tiles, and its workspace may hold the first's sums."""
+    ids = {side: np.zeros((2, 400), np.int32) for side in ("query", "key_value")}
+    options = {f"{side}_segment_ids": values for side, values in ids.items()}
+    problem = make(backend, T=400, traced_scale=0.1, **options)
+    problem.run()
+    ids["query"][:, 128:384] = 1
+    assert not check(problem)["query_grad"][:, 128:384].any()
+
+
+@one_of_each
 def test_with_lengths_and_a_window(backend):
     problem = make(
         backend,

@@ -80,7 +80,7 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
           ? heads_per_item(shape.group, key_tiles, builder.query_tiles(), multiprocessors)
           : shape.group;
   params.schedule = builder.schedule(members, multiprocessors);
-  // This kernel ends with the odd section, which must then be long enough to even out the load.
+  // WorkRing moves this kernel's odd section to the end, so it must be long enough to even out.
   if (params.schedule.odd_parts > 0) params.schedule.odd_parts += params.schedule.section_parts;
   params.schedule.claimed = builder.workspace<u32>("claimed", 1);
 

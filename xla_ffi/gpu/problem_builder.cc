@@ -103,6 +103,7 @@ Schedule ProblemBuilder::schedule(int members, int resident_blocks) const {
   // Long items hardly notice L2, but need enough short ones after them to even out the load.
   if (tiles >= kTilesOfLongHead) most = std::max(most, 2 * resident_blocks / (unit_parts * tiles));
   const i64 section_parts = std::clamp<i64>(most, 1, units) * unit_parts;
+  // The parts that are left over go first, because so few could not even out their own load.
   return {u32(parts),
           u32(members),
           u32(all_parts),

@@ -58,7 +58,7 @@ struct Schedule {
   u32 parts;    // of each group
   u32 members;  // query heads in a part; the last part may have fewer
   u32 all_parts, section_parts;
-  u32 odd_parts;  // the first section's; were it last and short, it could not even out its load
+  u32 odd_parts;  // a section of another size, which comes before the others
   u32 tiles;      // for each part
   u32* claimed;   // for resident blocks; starts at 0, unless there is a block for every item
 

@@ -8,12 +8,11 @@
 namespace jax_gqa {
 
 constexpr bool kWide = kKeyTile == 64;  // see backward_wide.cuh
+constexpr bool kProducersMayKeepOrder = kReproducible && !kWide;
 
 // Waiting and announcing each hold up a consumer. The producing warps can spare the time, but they
 // learn of an addition late. That is hidden only where a tile's heads follow each other
 // (StepWalk). The answer is the same for all the keys of a head.
-constexpr bool kProducersMayKeepOrder = kReproducible && !kWide;
-
 JAX_GQA_INLINE bool producers_keep_order(const Work& work) {
   return kProducersMayKeepOrder && uniform(work.heads_in_turn) > 1;
 }

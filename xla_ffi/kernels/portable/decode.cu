@@ -155,9 +155,10 @@ class DecodingWave {
     }
   }
 
-  // A wave takes several rows at once, to hide their latencies.
+  // A wave takes as many rows at once as its registers allow, to hide their latencies.
   JAX_GQA_INLINE void merge_partials() const {
-    constexpr int kAtOnce = smaller(kQueryTile / kWaves, larger(kHeadDim, kValueDim) <= 128 ? 4 : 2);
+    constexpr int kAtOnce =
+        smaller(kQueryTile / kWaves, larger(kHeadDim, kValueDim) <= 128 ? 4 : 2);
 #pragma unroll 1
     for (int first = wave_; first < rows_.count; first += kAtOnce * kWaves) {
       MergedRow merged[kAtOnce];
@@ -201,17 +202,17 @@ jax_gqa_decode(JAX_GQA_PARAMS DecodeParams params) {
   const i64 layer_row = params.cache.layer_row();
   Share share(params, team);
   const CachePolicy policy(/*passes_through=*/share.floods_cache());
-  const bool records = member == 0 && thread_index() == 0;
+  const bool writes_records = member == 0 && thread_index() == 0;
   const bool by_band = params.record_count < int(params.teams.value);
   Piece piece = {};
   while (share.next(piece)) {
     DecodingWave(params, shared_memory<DecodeShared>(), piece, team, member, layer_row, policy)
         .run();
-    if (records && by_band && piece.starts_band) {
+    if (writes_records && by_band && piece.starts_band) {
       params.records[piece.sequence * params.bands + piece.band] = share.describe_band(piece);
     }
   }
-  if (records && !by_band) params.records[team] = share.describe_band(piece);
+  if (writes_records && !by_band) params.records[team] = share.describe_band(piece);
 }
 
 // Each wave takes one row of a recorded band, if several teams shared that.
