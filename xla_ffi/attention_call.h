@@ -157,7 +157,7 @@ struct AuxGradCall : AttentionInputs {
 };
 
 // All throw std::invalid_argument when the buffers disagree. Without `has_bounds`, the call's
-// `bounds` is null; see gpu/portable_launch.cc.
+// `bounds` is null; see gpu/launch/portable.cc.
 AttentionCall parse_forward(const CallFrame& frame, bool has_bounds = true);
 AttentionGradCall parse_backward(const CallFrame& frame);
 TangentCall parse_tangent(const CallFrame& frame);

@@ -1,4 +1,4 @@
-"""Calls a norm kernel. xla_ffi/gpu/norm_launch.cc is the other side of the contract.
+"""Calls a norm kernel. xla_ffi/gpu/launch/norm.cc is the other side of the contract.
 
 The kernels take arrays as [groups..., rows..., columns]. The rows of a group share whatever varies
 by column, such as the scale. So an axis along which such a parameter varies becomes an axis of

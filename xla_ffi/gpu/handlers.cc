@@ -2,7 +2,7 @@
 // launches: it can be recorded in a command buffer, and never blocks beside a collective.
 #include "handlers.h"
 
-#include "launch.h"
+#include "launch/passes.h"
 
 namespace jax_gqa {
 namespace {

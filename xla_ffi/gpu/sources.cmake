@@ -1,15 +1,16 @@
 target_sources(
   _native
-  PRIVATE xla_ffi/gpu/append_launch.cc
-          xla_ffi/gpu/cuda_device.cc
+  PRIVATE xla_ffi/gpu/cuda_device.cc
           xla_ffi/gpu/driver.cc
           xla_ffi/gpu/handlers.cc
           xla_ffi/gpu/hip_device.cc
           xla_ffi/gpu/hip_runtime.cc
-          xla_ffi/gpu/latent_launch.cc
-          xla_ffi/gpu/norm_launch.cc
-          xla_ffi/gpu/portable_launch.cc
-          xla_ffi/gpu/problem_builder.cc
-          xla_ffi/gpu/program.cc
-          xla_ffi/gpu/sm90_launch.cc
-          xla_ffi/gpu/tiles_launch.cc)
+          xla_ffi/gpu/launch/append.cc
+          xla_ffi/gpu/launch/latent.cc
+          xla_ffi/gpu/launch/norm.cc
+          xla_ffi/gpu/launch/portable.cc
+          xla_ffi/gpu/launch/problem_builder.cc
+          xla_ffi/gpu/launch/sm90.cc
+          xla_ffi/gpu/launch/sm90_builder.cc
+          xla_ffi/gpu/launch/tiles.cc
+          xla_ffi/gpu/program.cc)

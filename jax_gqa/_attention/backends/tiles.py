@@ -1,4 +1,4 @@
-"""The GPU kernels that find tiles. xla_ffi/gpu/tiles_launch.cc is the other side."""
+"""The GPU kernels that find tiles. xla_ffi/gpu/launch/tiles.cc is the other side."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -3,10 +3,10 @@
 // A persistent, warp-specialised kernel over tiles of keys. For a tile, a block visits every query
 // that sees it, in every head of the group, so dK and dV stay in registers. Scores are transposed,
 // [key, query], which makes P and dS the left operands of dV += P dO and dK += dS Q.
-#include "backward_helpers.cuh"
-#include "backward_narrow.cuh"
-#include "backward_producers.cuh"
-#include "backward_wide.cuh"
+#include "backward/helpers.cuh"
+#include "backward/narrow.cuh"
+#include "backward/producers.cuh"
+#include "backward/wide.cuh"
 
 namespace jax_gqa::sm90 {
 

@@ -68,7 +68,7 @@ struct BackwardParams {
   const float* lse_grad;  // or null
   float* scale_grad;
   float* delta;  // or null
-  // See backward_workspace.cuh.
+  // See backward/workspace.cuh.
   u32 all_query_tiles;
   float* key_grad_sums;
   float* row_terms;

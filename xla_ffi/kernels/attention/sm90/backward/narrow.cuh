@@ -4,8 +4,8 @@
 // step's dQ, and the next step's Q K^T. It works out P and dS during the other's turn.
 #pragma once
 
-#include "backward_shared.cuh"
-#include "softcap.cuh"
+#include "shared.cuh"
+#include "../softcap.cuh"
 
 namespace jax_gqa::sm90 {
 

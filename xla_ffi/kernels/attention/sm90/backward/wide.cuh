@@ -2,7 +2,7 @@
 // Both work on the same 64 keys. One computes P and dV, and hands P to the other for dS and dK.
 #pragma once
 
-#include "backward_shared.cuh"
+#include "shared.cuh"
 
 namespace jax_gqa::sm90 {
 

@@ -2,9 +2,9 @@
 // If groups are split into parts, further blocks each take one tile of keys.
 #pragma once
 
-#include "../common/dropout.cuh"
-#include "../common/softmax.cuh"
-#include "backward_workspace.cuh"
+#include "../../common/dropout.cuh"
+#include "../../common/softmax.cuh"
+#include "workspace.cuh"
 
 namespace jax_gqa::sm90 {
 

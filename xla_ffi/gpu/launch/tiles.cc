@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "kernels/attention/tiles/params.h"
-#include "launch.h"
+#include "passes.h"
 #include "problem_builder.h"
 
 namespace jax_gqa::tiles {

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "driver.h"
+#include "gpu/driver.h"
 #include "failure.h"
 #include "kernels/arch/sm90/tensor_map.h"
 

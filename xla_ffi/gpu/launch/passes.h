@@ -2,7 +2,7 @@
 // device's buffers, and starts them.
 #pragma once
 
-#include "program.h"
+#include "gpu/program.h"
 
 namespace jax_gqa {
 

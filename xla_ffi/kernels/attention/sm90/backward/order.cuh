@@ -2,11 +2,11 @@
 // before it has announced its addition. That is the last one that visits those queries at all.
 #pragma once
 
-#include "backward_workspace.cuh"
+#include "workspace.cuh"
 
 namespace jax_gqa::sm90 {
 
-constexpr bool kWide = kKeyTile == 64;  // see backward_wide.cuh
+constexpr bool kWide = kKeyTile == 64;  // see wide.cuh
 constexpr bool kProducersMayKeepOrder = kReproducible && !kWide;
 
 // Waiting and announcing each hold up a consumer. The producing warps can spare the time, but they

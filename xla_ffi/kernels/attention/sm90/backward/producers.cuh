@@ -1,8 +1,8 @@
 // The warps of the backward kernel that load tiles, draw masks and make the sums of dQ ready.
 #pragma once
 
-#include "backward_shared.cuh"
-#include "loader.cuh"
+#include "shared.cuh"
+#include "../loader.cuh"
 
 namespace jax_gqa::sm90 {
 

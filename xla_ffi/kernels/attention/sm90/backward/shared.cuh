@@ -2,9 +2,9 @@
 // how gradients leave.
 #pragma once
 
-#include "../../arch/sm90/wgmma.cuh"
-#include "backward_order.cuh"
-#include "tile_scheduler.cuh"
+#include "../../../arch/sm90/wgmma.cuh"
+#include "order.cuh"
+#include "../tile_scheduler.cuh"
 
 namespace jax_gqa::sm90 {
 

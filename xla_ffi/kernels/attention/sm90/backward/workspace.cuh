@@ -1,8 +1,8 @@
 // What the three backward kernels hand to each other through global memory.
 #pragma once
 
-#include "../../arch/sm90/atomics.cuh"
-#include "row_terms.cuh"
+#include "../../../arch/sm90/atomics.cuh"
+#include "../row_terms.cuh"
 
 namespace jax_gqa::sm90 {
 

@@ -3,7 +3,7 @@
 
 #include "cache_call.h"
 #include "kernels/cache/params.h"
-#include "launch.h"
+#include "passes.h"
 #include "problem_builder.h"
 
 namespace jax_gqa {

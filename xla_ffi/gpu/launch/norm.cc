@@ -5,7 +5,7 @@
 
 #include "buffer_checks.h"
 #include "kernels/norm/params.h"
-#include "launch.h"
+#include "passes.h"
 
 namespace jax_gqa::norm {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "cache_call.h"
 #include "kernels/attention/latent/params.h"
-#include "launch.h"
+#include "passes.h"
 #include "problem_builder.h"
 #include "tensor_maps.h"
 

@@ -6,7 +6,7 @@
 
 #include "cache_call.h"
 #include "kernels/attention/decode/params.h"
-#include "launch.h"
+#include "passes.h"
 #include "problem_builder.h"
 
 namespace jax_gqa::portable {

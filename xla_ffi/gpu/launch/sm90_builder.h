@@ -1,0 +1,52 @@
+// What the arguments of the Hopper kernels have in common.
+#pragma once
+
+#include <algorithm>
+
+#include "gpu/program.h"
+#include "kernels/attention/sm90/params.h"
+#include "problem_builder.h"
+
+namespace jax_gqa::sm90 {
+
+// Turns this device's buffers into arguments, for the traits in backends/sm90.py.
+class ParamsBuilder : public ProblemBuilder {
+ public:
+  ParamsBuilder(const CallFrame& frame, const AttentionInputs& call, bool keys_are_rows);
+
+  template <class Params>
+  Params common() const {
+    Params params{};
+    params.query_map = per_query_map(call_.query, shape_.head_dim);
+    params.key_map = per_key_map(call_.key, shape_.head_dim);
+    params.value_map = per_key_map(call_.value, shape_.value_dim);
+    params.problem = whole_problem();
+    params.mods = mods();
+    return params;
+  }
+
+  TensorMap per_query_map(const Strided& array, int channels) const;
+  TensorMap per_key_map(const Strided& array, int channels) const;
+  TensorMap bias_map() const;  // empty if the kernel reads the bias in place
+
+  // The rows of keys that one copy brings. In a pool they must lie in one page.
+  int strip_rows() const;
+
+  const int packed_heads;
+
+ private:
+  i64 row_tiles() const { return keys_are_rows_ ? key_tiles() : query_tiles(); }
+
+  Broadcast mask_bits() const;
+  Problem whole_problem() const;
+  Broadcast block_states() const;
+  SliceStrides strides_of(const Broadcast& array) const;
+  void cover_whole_tiles(Broadcast& array, AuxKind kind, const std::string& name) const;
+  Mods mods() const;
+};
+
+inline u32 persistent_blocks(const Program& program, u32 items) {
+  return std::min(items, u32(program.multiprocessors()));
+}
+
+}  // namespace jax_gqa::sm90
