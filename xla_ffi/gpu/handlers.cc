@@ -57,6 +57,7 @@ std::vector<Handler> gpu_handlers() {
   handlers.push_back(handler<kVendor, sm90::Forward>("attention_forward"));
   handlers.push_back(handler<kVendor, sm90::Backward>("attention_backward"));
   handlers.push_back(handler<kVendor, sm90::ScoreGrad>("attention_score_grad"));
+  handlers.push_back(handler<kVendor, sm90::Tangent>("attention_tangent"));
   handlers.push_back(handler<kVendor, sm90::Latent>("attention_latent"));
   handlers.push_back(handler<kVendor, tiles::Blocks>("block_states"));
   return handlers;

@@ -163,6 +163,20 @@ class ScoreGradTraits(Traits):
         )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TangentTraits(Traits):
+    """Its held channels count through the queries and then their tangents."""
+
+    kernel: ClassVar[str] = "tangent"
+    keys_are_rows: ClassVar[bool] = False
+
+    key_stages: int
+
+    def _buffer_bytes(self) -> int:
+        queries = self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
+        return 2 * (queries + self.key_stages * self._pair_bytes(self.key_tile))
+
+
 AnyTraits = TypeVar("AnyTraits", bound=Traits)
 
 
@@ -281,6 +295,24 @@ def score_grad(variant: Variant) -> ScoreGradTraits:
             producer_registers=72,
         )
         for stages in (4, 3, 2, 1)
+    )
+
+
+def tangent(variant: Variant) -> TangentTraits:
+    """For head sizes up to 128, with no dropout."""
+    variant = dataclasses.replace(variant, reproducible=False, copyable_bias=False)
+    held = variant.head_dim * (2 if variant.head_dim < 128 else 1)
+    return _first_that_fits(
+        TangentTraits(
+            variant=variant,
+            query_tile=128,
+            key_tile=64,
+            query_stages=query_stages,
+            key_stages=key_stages,
+            held_channels=held * _has_spare_registers(variant),
+            section_megabytes=8,  # the handler counts no tangents
+        )
+        for query_stages, key_stages in ((2, 4), (1, 2))
     )
 
 
@@ -432,8 +464,10 @@ def _padded_aux(buffers: Buffers, traits: Traits, queries: int) -> Buffers:
 def serves(call: Call, variant: Variant) -> bool:
     """Whether these kernels take the call, and are the best for it."""
     is_too_wide = max(variant.head_dim, variant.value_dim) > gpu.HOPPER_SIZES[-1]
-    if variant.float32 or variant.latent or is_too_wide or call.kind == "tangent":
+    if variant.float32 or variant.latent or is_too_wide:
         return False
+    if call.kind == "tangent":
+        return max(variant.head_dim, variant.value_dim) <= 128 and not variant.dropout
     sizes = call.operands.key.shape[-1], call.operands.value.shape[-1]
     if variant.cache_type and (variant.batch_invariant or math.gcd(*sizes) % 16):
         return False  # the portable kernels agree with themselves, and decode 8 bits faster
@@ -468,6 +502,7 @@ def plan(call: Call, variant: Variant) -> Plan:
         "forward": lambda x: forward(x, group),
         "backward": backward,
         "score_grad": score_grad,
+        "tangent": tangent,
     }
     traits: Traits = passes[call.kind](variant)
     by_head = _skips_by_head(call, traits)

@@ -23,6 +23,11 @@ struct ScoreGrad {
   static void launch(const Program& program, const CallFrame& frame);
 };
 
+struct Tangent {
+  static Program load(Stream stream, const CallFrame& frame);
+  static void launch(const Program& program, const CallFrame& frame);
+};
+
 struct Latent {
   static Program load(Stream stream, const CallFrame& frame);
   static void launch(const Program& program, const CallFrame& frame);

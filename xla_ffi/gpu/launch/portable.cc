@@ -200,16 +200,10 @@ void Tangent::launch(const Program& program, const CallFrame& frame) {
   const AttentionCall& tangents = call.tangents;
   const ParamsBuilder builder(frame, call, /*keys_are_rows=*/false);
   TangentParams params{};
-  params.output = call.output;
-  params.low_bits = call.low_bits;
-  params.sinks = static_cast<const float*>(call.sinks);
+  fill_tangent(params, call);
   params.query_tangent = tangents.query;
   params.key_tangent = tangents.key;
   params.value_tangent = tangents.value;
-  params.output_tangent = tangents.output;
-  params.sink_tangents = static_cast<const float*>(tangents.sinks);
-  params.score_mod_tangents = tangents.score_mod_arrays();
-  params.lse_tangent = static_cast<float*>(tangents.log_sum);
   builder.launch_tiles(program, params, 1, builder.trait("value_parts"));
 }
 

@@ -41,6 +41,15 @@ void fill_backward(Params& params, const AttentionGradCall& call) {
 }
 
 template <class Params>
+void fill_tangent(Params& params, const TangentCall& call) {
+  fill_forward(params, call);
+  params.output_tangent = call.tangents.output;
+  params.sink_tangents = static_cast<const float*>(call.tangents.sinks);
+  params.score_mod_tangents = call.tangents.score_mod_arrays();
+  params.lse_tangent = static_cast<float*>(call.tangents.log_sum);
+}
+
+template <class Params>
 void fill_score_grad(Params& params, const ScoreGradCall& call) {
   params.delta = static_cast<const float*>(call.delta);
   params.sums = call.sums;

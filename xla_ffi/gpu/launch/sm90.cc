@@ -150,6 +150,28 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   program.launch(kFinish, helper_blocks, kHelperThreads, params);
 }
 
+Program Tangent::load(Stream stream, const CallFrame& frame) {
+  return {stream, frame, {"jax_gqa_tangent"}};
+}
+
+void Tangent::launch(const Program& program, const CallFrame& frame) {
+  const TangentCall call = parse_tangent(frame);
+  const AttentionShape& shape = call.shape;
+  const ParamsBuilder builder(frame, call, /*keys_are_rows=*/false);
+  auto params = builder.common<TangentParams>();
+  params.query_tangent_map = builder.per_query_map(call.tangents.query, shape.head_dim);
+  params.key_tangent_map = builder.per_key_map(call.tangents.key, shape.head_dim);
+  params.value_tangent_map = builder.per_key_map(call.tangents.value, shape.value_dim);
+  params.output_map = builder.per_query_map(call.output, shape.value_dim);
+  params.low_bits_map = builder.per_query_map(call.low_bits, shape.value_dim);
+  fill_tangent(params, call);
+  params.schedule = builder.schedule(1, program.multiprocessors());
+  params.schedule.claimed = builder.workspace<u32>("claimed", 1);
+  program.zero_words(params.schedule.claimed, 1);
+  const u32 items = params.schedule.all_parts * params.schedule.tiles;
+  program.launch(0, persistent_blocks(program, items), builder.threads, params);
+}
+
 Program ScoreGrad::load(Stream stream, const CallFrame& frame) {
   return {stream, frame, {"jax_gqa_score_grad"}};
 }

@@ -25,30 +25,49 @@ struct PackedFragment {
     JAX_GQA_UNROLL
     for (int i = 0; i < kGroups / 2; ++i) {
       const int group = i / 2 * 4, half = i % 2;
-      const uint4 own = load_once_if(rows[half], rows[half] + column + 8 * (group + lane() % 4));
-      u32 line[4] = {own.x, own.y, own.z, own.w};
-      quad_transpose(line);
-      JAX_GQA_UNROLL
-      for (int j = 0; j < 4; ++j) loaded.pair(group + j, half) = line[j];
+      loaded.set_four(group, half,
+                      load_once_if(rows[half], rows[half] + column + 8 * (group + lane() % 4)));
     }
     return loaded;
   }
 
-  // Writes the part that lies within `rows` and `columns` (a multiple of 8) to global memory.
+  // Reads the part that lies within `rows` and `columns` (a multiple of 8). The rest is 0.
+  JAX_GQA_INLINE static PackedFragment load(const Element* corner, i64 row_stride, int rows,
+                                            int columns) {
+    PackedFragment loaded;
+    JAX_GQA_UNROLL
+    for (int i = 0; i < (kGroups + 3) / 4 * 2; ++i) {
+      const int group = i / 2 * 4, half = i % 2, column = 8 * (group + lane() % 4);
+      loaded.set_four(group, half,
+                      load_once_if(fragment_row(half) < rows && column < columns,
+                                   corner + fragment_row(half) * row_stride + column));
+    }
+    return loaded;
+  }
+
+  // Writes that part to global memory.
   JAX_GQA_INLINE void store(Element* corner, i64 row_stride, int rows, int columns) const {
-    static_assert(kGroups % 4 == 0);
     JAX_GQA_UNROLL
     for (int half = 0; half < 2; ++half) {
       Element* row = corner + fragment_row(half) * row_stride;
       JAX_GQA_UNROLL
       for (int group = 0; group < kGroups; group += 4) {
-        u32 line[4] = {pair(group, half), pair(group + 1, half), pair(group + 2, half),
-                       pair(group + 3, half)};
+        const auto word = [&](int i) { return pair(smaller(group + i, kGroups - 1), half); };
+        u32 line[4] = {word(0), word(1), word(2), word(3)};
         quad_transpose(line);  // now each lane holds one whole group
         const int column = 8 * (group + lane() % 4);
         if (fragment_row(half) < rows && column < columns) store_vector(row + column, line);
       }
     }
+  }
+
+ private:
+  // Each lane of a quad brings one whole group.
+  JAX_GQA_INLINE void set_four(int group, int half, uint4 own) {
+    u32 line[4] = {own.x, own.y, own.z, own.w};
+    quad_transpose(line);
+    JAX_GQA_UNROLL
+    for (int i = 0; i < smaller(4, kGroups - group); ++i) pair(group + i, half) = line[i];
   }
 };
 

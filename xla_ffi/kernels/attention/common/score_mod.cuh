@@ -114,11 +114,18 @@ class ScoreMod {
   // The derivative of the score by the scaled product, from the tanh that `cap` left.
   JAX_GQA_INLINE static float cap_derivative(float tanh) { return fmaf(-tanh, tanh, 1); }
 
-  // The tangent of scale * product. `tangents` are those of the arrays.
-  JAX_GQA_INLINE float scaled_tangent(float product, float tangent, const ScoreModArrays& tangents,
-                                      u32 flat_kv_head) const {
-    tangent *= scale_;
-    return kTracedScale ? fmaf(product, __ldg(tangents.scales + flat_kv_head), tangent) : tangent;
+  // `cap`, which also turns the products' tangents into those of the capped scores.
+  JAX_GQA_INLINE void cap(Scores& products, Scores& tangents, const ScoreModArrays& of_arrays,
+                          u32 flat_kv_head) const {
+    const float of_scale = kTracedScale ? __ldg(of_arrays.scales + flat_kv_head) : 0;
+    tangents.for_each([&](float& x, int group, int half, int odd) {
+      x *= scale_;
+      if constexpr (kTracedScale) x = fmaf(products.at(group, half, odd), of_scale, x);
+    });
+    cap(products);
+    tangents.for_each([&](float& x, int group, int half, int odd) {
+      if constexpr (kHasDerivative) x *= cap_derivative(products.at(group, half, odd));
+    });
   }
 
   // Adds what the bias and the terms bring to a score's tangent.

@@ -78,6 +78,18 @@ struct BackwardParams {
   Mods mods;
 };
 
+struct TangentParams {
+  TensorMap query_map, key_map, value_map;
+  TensorMap query_tangent_map, key_tangent_map, value_tangent_map, output_map, low_bits_map;
+  Problem problem;
+  Schedule schedule;
+  Strided output, low_bits, output_tangent;
+  const float *sinks, *sink_tangents;
+  ScoreModArrays score_mod_tangents;  // the bias's is optional
+  float* lse_tangent;
+  Mods mods;
+};
+
 struct ScoreGradParams {
   TensorMap query_map, key_map, value_map, output_grad_map;
   Problem problem;

@@ -191,6 +191,15 @@ struct ScoreHooks {
       add_bias_and_terms(scores);
     }
   }
+
+  JAX_GQA_INLINE void add_tangents(Scores& tangents, const ScoreModArrays& of_arrays) const {
+    const u32 flat_head = tile.work.flat_head;
+    const u32 slice = kBias && of_arrays.bias.data ? of_arrays.bias.slice_of(flat_head) : 0;
+    tangents.for_each([&](float& x, int group, int half, int odd) {
+      x = ScoreMod::add_tangents(x, of_arrays, flat_head, slice, sequence,
+                                 tile.index(group, half, odd));
+    });
+  }
 };
 
 }  // namespace jax_gqa::sm90
