@@ -33,6 +33,8 @@ _LONG_KEYS = 1024  # fewer do not repay the two more launches that split them
 _MANY_TILES = 32  # of a head's rows, or blocks of its columns
 _MOST_ORDERED = 2**15  # tiles of rows, since sorting them takes quadratic time
 _MOST_SLOTS = 64
+_NARROW_SIZES = (32, 64, 80, 96, 128)
+_MANY_ROWS = 128 * _PLENTY_OF_TILES  # fewer do not repay compiling a kernel for their lengths
 
 
 def _tile_bytes(rows: int, channels: int) -> int:
@@ -203,19 +205,30 @@ def _packed_heads(variant: Variant, group: int) -> int:
     return max(heads for heads in range(1, 129) if group % heads == 0)
 
 
-def _forward_candidates(variant: Variant, group: int | None) -> Iterator[ForwardTraits]:
+def _least_padded(length: int | None, tiles: tuple[int, ...]) -> int:
+    """The first of the tiles, unless another covers the length with a tenth less."""
+    if length is None:
+        return tiles[0]
+    return min(tiles, key=lambda tile: -(-length // tile) * tile * (1 if tile == tiles[0] else 1.1))
+
+
+def _forward_candidates(
+    variant: Variant, group: int | None, queries: int | None, keys: int | None
+) -> Iterator[ForwardTraits]:
     featured = variant.has_score_features
     query_tile, consumer, producer, assistant = 128, 232, 40, 56
     if variant.dropout:
         consumer, producer, assistant = (216, 40, 40) if featured else (216, 24, 56)
     elif variant.cache_type:
         consumer, producer, assistant = 216, 40, 40
-    elif variant.head_dim == 64 and not (featured or group or variant.max_logit):
-        query_tile, consumer, producer = 192, 160, 32
+    elif variant.head_dim <= 64 and not (featured or group or variant.max_logit):
+        if _least_padded(queries, (192, 128)) == 192:
+            query_tile, consumer, producer = 192, 160, 32
     # Beside wide heads its stages can halve the key tile, and whether it is copyable depends on S.
     is_wide = max(variant.head_dim, variant.value_dim) > 128
     copies_bias = variant.copyable_bias and not (variant.batch_invariant and is_wide)
-    for key_tile in (128, 64):
+    takes_any_tile = not (featured or variant.dropout or variant.tiles)
+    for key_tile in (_least_padded(keys if takes_any_tile else None, (128, 112, 96, 80)), 64):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
         spare = consumer - fragments - 28
         if spare < 0:
@@ -242,21 +255,23 @@ def _forward_candidates(variant: Variant, group: int | None) -> Iterator[Forward
             )
 
 
-def forward(variant: Variant, group: int | None = None) -> ForwardTraits:
-    """With the size of a `group`, the form that splits keys."""
+def forward(
+    variant: Variant, group: int | None = None, queries: int | None = None, keys: int | None = None
+) -> ForwardTraits:
+    """With the size of a `group`, the form that splits keys. With lengths, tiles that suit them."""
     variant = dataclasses.replace(variant, reproducible=False)
-    return _first_that_fits(_forward_candidates(variant, group))
+    return _first_that_fits(_forward_candidates(variant, group, queries, keys))
 
 
 def _held_key_channels(variant: Variant) -> int:
     """As many as the assembler finds registers for, in the variants that gain by it."""
     narrow = max(variant.head_dim, variant.value_dim) <= 128
-    if not narrow or variant.head_dim == 64 or not _has_spare_registers(variant):
+    if not narrow or variant.head_dim <= 64 or not _has_spare_registers(variant):
         return 0
     return 32 if variant.dropout or variant.reproducible else 48
 
 
-def backward(variant: Variant) -> BackwardTraits:
+def backward(variant: Variant, queries: int | None = None) -> BackwardTraits:
     wide = max(variant.head_dim, variant.value_dim) > 128
     has_busy_producers = any(
         (variant.dropout, variant.segments, variant.reproducible, variant.copyable_bias)
@@ -267,7 +282,7 @@ def backward(variant: Variant) -> BackwardTraits:
     return _first_that_fits(
         BackwardTraits(
             variant=variant,
-            query_tile=128 if variant.head_dim == 64 else 64,
+            query_tile=_least_padded(queries, (128, 64)) if variant.head_dim <= 64 else 64,
             key_tile=64 if wide else 128,
             query_stages=query_stages,
             output_grad_stages=output_grad_stages,
@@ -496,15 +511,28 @@ def serves(call: Call, variant: Variant) -> bool:
     return not (variant.mods and call.kind in ("score_grad", "aux_grad"))
 
 
+def _traits(call: Call, variant: Variant) -> Traits:
+    if _splits_keys(call, variant):
+        return forward(variant, call.rows[-2])
+    if variant.cached or variant.batch_invariant:
+        return forward(variant)
+    queries = keys = None
+    if (size := max(call.operands.key.shape[-1], call.operands.value.shape[-1])) <= 128:
+        size = next(x for x in _NARROW_SIZES if x >= size)
+        variant = dataclasses.replace(variant, head_dim=size, value_dim=size)
+        heads = math.prod(x for x in call.rows[:-1] if isinstance(x, int))
+        if heads * max(call.rows[-1], _keys(call)) >= _MANY_ROWS:
+            queries, keys = call.rows[-1], _keys(call)
+    if call.kind == "forward":
+        return forward(variant, None, queries, keys)
+    if call.kind == "backward":
+        return backward(variant, queries)
+    return tangent(variant) if call.kind == "tangent" else score_grad(variant)
+
+
 def plan(call: Call, variant: Variant) -> Plan:
-    group = call.rows[-2] if _splits_keys(call, variant) else None
-    passes = {
-        "forward": lambda x: forward(x, group),
-        "backward": backward,
-        "score_grad": score_grad,
-        "tangent": tangent,
-    }
-    traits: Traits = passes[call.kind](variant)
+    traits = _traits(call, variant)
+    variant = traits.variant
     by_head = _skips_by_head(call, traits)
     slots = _edge_slots(call, traits, by_head)
 

@@ -32,7 +32,10 @@ struct QueryTile {
 // Works out delta for as many rows as a tile has. At each round the block takes rows that are
 // adjacent in memory, which are the heads of a token.
 JAX_GQA_INLINE void write_deltas(const BackwardParams& params, const QueryTile& tile) {
-  constexpr int kRowLanes = kValueDim > 64 ? 16 : 8, kRowsAtOnce = kHelperThreads / kRowLanes;
+  constexpr int kRowLanes = kValueDim > 64   ? 16
+                            : kValueDim > 32 ? 8
+                                             : 4,
+                kRowsAtOnce = kHelperThreads / kRowLanes;
   constexpr int kRounds = kQueryTile / kRowsAtOnce;
   static_assert(kRounds <= kRowLanes);
   const Problem& problem = params.problem;
@@ -142,11 +145,12 @@ JAX_GQA_INLINE void write_scale_grads(const BackwardParams& params, const QueryT
   }
 }
 
-JAX_GQA_INLINE PackedFragment<kChunkChannels> rounded(const Slab& slab, float factor) {
+JAX_GQA_INLINE PackedFragment<kChunkChannels> rounded(const Slab& slab, float factor,
+                                                      int groups = 8) {
   PackedFragment<kChunkChannels> rows;
   JAX_GQA_UNROLL
   for (int group = 0; group < rows.kGroups; ++group) {
-    const float4 sum = __ldg(&slab.groups[group][lane()]);
+    const float4 sum = group < groups ? __ldg(&slab.groups[group][lane()]) : float4{};
     rows.pair(group, 0) = pack<kBfloat16>(sum.x * factor, sum.y * factor);
     rows.pair(group, 1) = pack<kBfloat16>(sum.z * factor, sum.w * factor);
   }
@@ -191,7 +195,8 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     const int chunk = index / kSlabsDown, channel = chunk * kChunkChannels;
     const int row = tile.first_row + index % kSlabsDown * 16;
     const Slab& slab = query_grad_sum(params, tile.flat_tile)->slabs[chunk][index % kSlabsDown];
-    const auto rows = tile.visited ? rounded(slab, factor) : PackedFragment<kChunkChannels>{};
+    const auto rows =
+        tile.visited ? rounded(slab, factor, real_groups(chunk)) : PackedFragment<kChunkChannels>{};
     rows.store(tile.sequence(problem).query_row(params.query_grad, tile.head, row) + channel,
                params.query_grad.row_stride, problem.queries - row, problem.head_dim - channel);
   }

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "../../../arch/sm90/wgmma.cuh"
-#include "order.cuh"
 #include "../tile_scheduler.cuh"
+#include "order.cuh"
 
 namespace jax_gqa::sm90 {
 
@@ -140,16 +140,18 @@ JAX_GQA_INLINE void write_key_rows(const BackwardParams& params, const Work& wor
 }
 
 // 64 queries by 64 channels of one step's dQ, summed over all the tile's keys. A step has one piece
-// for each chunk of channels, or with a single chunk, for each 64 queries.
+// for each chunk of channels. With a single chunk it has two: halves of 128 queries, or else of the
+// channels.
 class QueryGradPiece {
  public:
-  static constexpr int kCount = kHeadChunks * kQueryTile / 64;
+  static constexpr int kCount = larger(kHeadChunks, 2);
   static_assert(kHeadChunks == 1 || kQueryTile == 64);
 
   JAX_GQA_INLINE void start(BackwardShared& shared, u32 stage, int piece) {
     const auto& score_grads = shared.score_grads[stage];
-    start_product<kKeyTile>(part_, score_grads.over_rows(kHeadChunks == 1 ? piece : 0),
-                            shared.keys.over_rows(kHeadChunks == 1 ? 0 : piece));
+    auto keys = shared.keys.over_rows(kHeadChunks == 1 ? 0 : piece);
+    if constexpr (kHalvesChunk) keys.address += piece * kChannels * sizeof(Element);
+    start_product<kKeyTile>(part_, score_grads.over_rows(kQueryTile == 128 ? piece : 0), keys);
   }
 
   // Waits for the product, which kLater others have followed.
@@ -160,11 +162,17 @@ class QueryGradPiece {
 
   // `slab` is 4 * piece + the warp's place in its warpgroup.
   JAX_GQA_INLINE void add_to(const BackwardParams& params, QueryGradTarget target, int slab) {
-    add_fragment(&query_grad_sum(params, target.flat_tile)->slabs[0][0] + slab, part_);
+    Slab* slabs = &query_grad_sum(params, target.flat_tile)->slabs[0][0];
+    const int first_group = kHalvesChunk ? slab / 4 * 4 : 0;
+    add_fragment(slabs + slab - first_group, part_, first_group,
+                 real_groups(slab / (kQueryTile / 16)) - first_group);
   }
 
  private:
-  Fragment<kChunkChannels> part_;
+  static constexpr bool kHalvesChunk = kHeadChunks == 1 && kQueryTile == 64;
+  static constexpr int kChannels = kHalvesChunk ? 32 : smaller(kHeadDim, kChunkChannels);
+
+  Fragment<kChannels> part_;
 };
 
 }  // namespace jax_gqa::sm90

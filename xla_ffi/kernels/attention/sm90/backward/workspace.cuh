@@ -11,12 +11,14 @@ struct Slab {
   float4 groups[8][32];  // [group of columns, lane]
 };
 
-// Adds a warp's fragment to consecutive slabs in global memory.
+// Adds the first `groups` of a warp's fragment to consecutive slabs in global memory.
 template <int kColumns>
-JAX_GQA_INLINE void add_fragment(Slab* sums, Fragment<kColumns>& part) {
+JAX_GQA_INLINE void add_fragment(Slab* sums, Fragment<kColumns>& part, int first_group = 0,
+                                 int groups = kColumns / 8) {
   JAX_GQA_UNROLL
   for (int group = 0; group < part.kGroups; ++group) {
-    add_to_global(&sums[group / 8].groups[group % 8][lane()], &part.at(group, 0, 0));
+    if (group >= groups) break;
+    add_to_global(&sums[group / 8].groups[first_group + group % 8][lane()], &part.at(group, 0, 0));
   }
 }
 
@@ -37,6 +39,12 @@ JAX_GQA_INLINE KeyGradSum* key_grad_sum(const BackwardParams& params, u32 flat_k
 struct QueryGradSum {
   Slab slabs[kHeadChunks][kQueryTile / 16];
 };
+
+// Of a chunk of dQ's sums. Those past the head size are never touched.
+JAX_GQA_INLINE int real_groups(int chunk) {
+  constexpr int kOfLast = (kHeadDim - 1) % kChunkChannels / 8 + 1;
+  return kHeadChunks > 1 && chunk < kHeadChunks - 1 ? 8 : kOfLast;
+}
 
 JAX_GQA_INLINE u32 query_tiles(const Problem& problem) {
   return u32(problem.queries + kQueryTile - 1) / kQueryTile;
@@ -79,7 +87,9 @@ JAX_GQA_INLINE void ensure_cleared(const BackwardParams& params, u32 flat_tile) 
   if (any_lane(found == kUnused)) {
     float4* own = reinterpret_cast<float4*>(query_grad_sum(params, flat_tile)) + lane();
 #pragma unroll 16
-    for (int first = 0; first < sizeof(QueryGradSum) / 16; first += 32) own[first] = {};
+    for (int first = 0; first < sizeof(QueryGradSum) / 16; first += 32) {
+      if (first / 32 % 8 < real_groups(first / (16 * kQueryTile))) own[first] = {};
+    }
     sync_wave();
     announce_if(elected(), state, kCleared);
   } else if (any_lane(found == kClaimed)) {
