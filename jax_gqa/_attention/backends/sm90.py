@@ -55,6 +55,7 @@ class Traits:
     consumer_registers: int = 232
     producer_registers: int = 40
     section_megabytes: int = 0  # how much of L2 the heads that run together may fill
+    batch_is_minor: bool = False  # in the order of the work
     splits_keys: bool = False
     packed_heads: int = 1  # of a group, in one tile; more only if it splits keys
 
@@ -217,13 +218,13 @@ def _forward_candidates(
 ) -> Iterator[ForwardTraits]:
     featured = variant.has_score_features
     query_tile, consumer, producer, assistant = 128, 232, 40, 56
+    has_room_for_three = variant.head_dim <= 64 and not (featured or group or variant.max_logit)
     if variant.dropout:
         consumer, producer, assistant = (216, 40, 40) if featured else (216, 24, 56)
     elif variant.cache_type:
         consumer, producer, assistant = 216, 40, 40
-    elif variant.head_dim <= 64 and not (featured or group or variant.max_logit):
-        if _least_padded(queries, (192, 128)) == 192:
-            query_tile, consumer, producer = 192, 160, 32
+    elif has_room_for_three and _least_padded(queries, (192, 128)) == 192:
+        query_tile, consumer, producer = 192, 160, 32
     # Beside wide heads its stages can halve the key tile, and whether it is copyable depends on S.
     is_wide = max(variant.head_dim, variant.value_dim) > 128
     copies_bias = variant.copyable_bias and not (variant.batch_invariant and is_wide)
@@ -532,7 +533,10 @@ def _traits(call: Call, variant: Variant) -> Traits:
 
 def plan(call: Call, variant: Variant) -> Plan:
     traits = _traits(call, variant)
-    variant = traits.variant
+    variant, bias = traits.variant, call.operands.bias
+    if bias is not None and traits.bias_stages and all(x == 1 for x in bias.shape[:-4]):
+        is_large = bias.size * bias.dtype.itemsize > traits.section_megabytes << 19
+        traits = dataclasses.replace(traits, batch_is_minor=is_large and not traits.splits_keys)
     by_head = _skips_by_head(call, traits)
     slots = _edge_slots(call, traits, by_head)
 

@@ -97,7 +97,7 @@ JAX_GQA_INLINE void pass_over(const ForwardParams& params, const Work& work) {
   if ((kSegments || kHasTiles) &&
       !uniform(int(is_blank(params.problem, work.flat_kv_head, work.tile())))) {
     write_empty_tile(params, work.flat_head, work.tile());
-  } else if (uniform(work.tile()) == params.schedule.tiles - 1) {
+  } else if (!kBatchIsMinor && uniform(work.tile()) == params.schedule.tiles - 1) {
     skip_padding(params, work.flat_head);
   }
 }

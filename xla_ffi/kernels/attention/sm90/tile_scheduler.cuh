@@ -58,6 +58,11 @@ class TileScheduler {
     return first ? blockIdx.x : gridDim.x;
   }
 
+  // Sequences that share a bias too large for L2 run together, and so read it from memory once.
+  JAX_GQA_INLINE static u32 kv_head_at(const Problem& problem, u32 place) {
+    return kBatchIsMinor ? place % problem.batch * problem.kv_heads + place / problem.batch : place;
+  }
+
   JAX_GQA_INLINE static void describe(Work& work, const Problem& problem, const Schedule& schedule,
                                       u32 item) {
     if (item >= schedule.all_parts * schedule.tiles) {
@@ -75,11 +80,15 @@ class TileScheduler {
     if constexpr (kKeysAreRows) {
       const u32 first_member = part % schedule.parts * schedule.members;
       work.members = min(schedule.members, problem.group - first_member);
-      work.describe(problem, part / schedule.parts * problem.group + first_member, rank);
+      work.describe(
+          problem, kv_head_at(problem, part / schedule.parts) * problem.group + first_member, rank);
       work.rising = in_section / gridDim.x % 2;
       work.interleaved_heads = has_window(work.bounds) ? 0 : work.members;
     } else {
-      work.describe(problem, part, schedule.tiles - 1 - rank);  // each head is a part
+      const u32 head =
+          kv_head_at(problem, part / problem.group) * problem.group + part % problem.group;
+      work.describe(problem, kBatchIsMinor ? head : part,
+                    schedule.tiles - 1 - rank);  // each head is a part
     }
   }
 
