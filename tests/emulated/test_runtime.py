@@ -79,7 +79,7 @@ def error_in_a_new_process(preparation, **environment):
 from emulator import machine
 from support.gpu.emulation import mean_of_values
 {preparation}
-with machine.lowering_as_rocm("gfx942"):
+with machine.lowering_for("gfx942"):
     mean_of_values()
 """
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", **environment}

@@ -22,4 +22,6 @@ def load():
         *("-std=c++17", "-Wl,-soname,libcuda.so.1", f"-I{header.parent}"),
         *("-isystem", jax.ffi.include_dir(), toolchain.NATIVE / "cuda_driver.cc"),
     )
-    return ctypes.CDLL(toolchain.finish(started))
+    library = ctypes.CDLL(toolchain.finish(started))
+    library.stand_in_take_launches.restype = ctypes.c_char_p
+    return library

@@ -7,7 +7,7 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--architecture", default="gfx942", help="an AMD GPU, or sm_90a for the norms")
+    parser.addoption("--architecture", default="gfx942", help="such as gfx90a or sm_90a")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from emulator import narrow_waves
+from emulator import ptx
 from jax_gqa._core import native
 from jax_gqa._jit import compiler, disk_cache
 
@@ -25,6 +25,12 @@ _KERNEL = [
     # Lanes show by their return addresses that they wait at the same place, so there must be one.
     *("-fno-thread-jumps", "-fno-tree-ch"),
     "-ftrivial-auto-var-init=pattern",
+]
+
+_TRACEABLE = ["-fno-omit-frame-pointer", "-fno-optimize-sibling-calls"]
+_CUDA_KERNEL = [
+    *("-std=c++17", "-O1", "-g1", "-w", "-fno-plt", "-fno-exceptions", "-fno-strict-aliasing"),
+    *("-fvisibility=hidden", "-ftrivial-auto-var-init=pattern", "-fwrapv", *_TRACEABLE),
 ]
 
 _workers = ThreadPoolExecutor(os.cpu_count())
@@ -57,7 +63,7 @@ def _start(*arguments, source="", folder=NATIVE):
     """The path of a build's log, which is locked until the library <path>.so is there."""
     ingredients = [_compiler_and_processor(), _digest(NATIVE), _digest(folder), source, *arguments]
     # The folder counts by what it holds, so that a copy of it needs no new builds.
-    text = "\0".join(map(str, ingredients)).replace(f"-I{folder}", "")
+    text = "\0".join(map(str, ingredients)).replace(f"-I{folder}", "").replace(str(NATIVE), "")
     key = hashlib.sha256(text.encode()).hexdigest()
     path = disk_cache.folder() / "emulator" / key
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -84,6 +90,15 @@ def start_emulator():
     return _start(*_HOST, "-O2", "-fno-semantic-interposition", *sources)
 
 
+def start_nvidia_emulator():
+    """As one file, whose standard headers are then read once."""
+    source = "".join(f'#include "nvidia/{x.name}"\n' for x in sorted(NATIVE.glob("nvidia/*.cc")))
+    options = ("-O2", "-fno-semantic-interposition", "-Wno-missing-field-initializers", *_TRACEABLE)
+    return _start(
+        *_HOST, *options, "-fno-strict-aliasing", f"-I{NATIVE}", "-xc++", "-", source=source
+    )
+
+
 def start_hip_runtime(*options):
     """The handlers take the newest version that the process has loaded."""
     name = "-Wl,-soname,libamdhip64.so.7,-Bsymbolic"
@@ -102,19 +117,30 @@ def _exports(text):
     return "\n".join([f"namespace {namespace} {{", *definitions, "}"])
 
 
+def capability(target):
+    return int(re.search(r"\d+", target)[0])
+
+
+@functools.cache
+def _translated(source, target, folder):
+    command = ["g++", "-E", "-std=c++17", f"-D__CUDA_ARCH__={10 * capability(target)}"]
+    command += [f"-I{folder}", "-include", NATIVE / "nvidia/intrinsics.h", "-xc++", "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return ptx.translated(done.stdout)
+
+
 def build(name, constants, target, generated="", folder=None):
     """Stands in for `compiler.build`. The stand-in runtime waits for the result as it loads it."""
     folder = folder or native.kernel_source_folder()
-    folder = narrow_waves.sources(folder) if target.startswith("sm_") else folder
-    source = "\n".join(
-        [
-            *(f"#define __{target}__ 1", '#include "builtins.h"'),
-            compiler.specialised(name, constants, generated),
-            _exports((folder / name).read_text()),
-        ]
-    )
-    options = [*_KERNEL, *shlex.split(os.environ.get("JAX_GQA_EMULATOR_FLAGS", ""))]
-    path = _start(
-        *options, f"-I{NATIVE}", f"-I{folder}", "-xc++", "-", source=source, folder=folder
-    )
+    source = compiler.specialised(name, constants, generated)
+    options = shlex.split(os.environ.get("JAX_GQA_EMULATOR_FLAGS", ""))
+    if target.startswith("sm_"):
+        source = _translated(source, target, folder)
+        path = _start(*_CUDA_KERNEL, *options, "-xc++-cpp-output", "-", source=source)
+    else:
+        exports = _exports((folder / name).read_text())
+        source = "\n".join([f"#define __{target}__ 1", '#include "builtins.h"', source, exports])
+        options += [f"-I{NATIVE}", f"-I{folder}", "-xc++", "-"]
+        path = _start(*_KERNEL, *options, source=source, folder=folder)
     return compiler.Binary(path.name, target, f"{target} {path}".encode(), "")

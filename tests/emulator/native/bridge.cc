@@ -132,5 +132,5 @@ constexpr auto handlers(std::index_sequence<kIndex...>) {
 // A CPU handler that runs both stages of a GPU handler.
 extern "C" XLA_FFI_Handler* bridge_bind(XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
   bound.push_back({initialize, execute});
-  return handlers(std::make_index_sequence<32>()).at(bound.size() - 1);
+  return handlers(std::make_index_sequence<64>()).at(bound.size() - 1);
 }

@@ -1,10 +1,32 @@
-// Stands in for libcuda: it holds each request to the limits that cuda.h documents, and runs
-// nothing. So a GPU handler can be called with buffers of any size, which have no memory.
+// Stands in for libcuda, and holds each request to the limits that cuda.h documents. Its devices
+// are the emulator in nvidia/, and its code objects are as in hip_runtime.cc.
+//
+// In a dry call it runs nothing. So a GPU handler can be called with buffers of any size, which
+// have no memory.
 #include <cuda.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <utility>
 #include <vector>
 
+#include "nvidia/launch.h"
+#include "nvidia/numbers.h"
+#include "nvidia/tensor_map.h"
 #include "xla/ffi/api/c_api.h"
+
+namespace ptx = emulator::ptx;
+
+struct CUfunc_st {
+  std::string name;
+  const ptx::Kernel* kernel;
+  unsigned shared_bytes = 48 << 10;
+};
 
 // As in hip_runtime.cc, whose streams serve for both vendors.
 struct CUstream_st {
@@ -24,6 +46,21 @@ void* stream;
 std::vector<XLA_FFI_Buffer> buffers;
 int operand_count;
 
+thread_local bool is_dry;
+thread_local std::string error_cause;
+
+// An H100, but for its multiprocessors.
+int capability = 90, shared_bytes = 227 << 10, multiprocessors = 1;
+unsigned seed;
+decltype(&ptx::run_grid) run_grid;
+std::mutex launches_mutex;
+std::string launches;
+
+CUresult fail(CUresult status, std::string cause) {
+  error_cause = std::move(cause);
+  return status;
+}
+
 CUresult valid_if(bool holds) { return holds ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
 
 template <class T>
@@ -35,6 +72,20 @@ CUresult give(T* place, T value) {
 }  // namespace
 
 extern "C" {
+
+void stand_in_configure(int new_capability, int new_shared_bytes, int new_multiprocessors,
+                        unsigned new_seed, decltype(run_grid) emulator) {
+  capability = new_capability, shared_bytes = new_shared_bytes;
+  multiprocessors = new_multiprocessors, seed = new_seed, run_grid = emulator;
+}
+
+// A line of "<kernel> <device>" for each launch that has succeeded since the last call.
+const char* stand_in_take_launches() {
+  static std::string taken;
+  const std::lock_guard lock(launches_mutex);
+  taken = std::exchange(launches, "");
+  return taken.c_str();
+}
 
 int dry_launches, dry_last_blocks, dry_load_status, dry_multiprocessors = 132;
 
@@ -65,14 +116,23 @@ XLA_FFI_Error* dry_call(XLA_FFI_CallFrame* given) {
   frame.args = {sizeof(frame.args), nullptr, operand_count, arg_types.data(), pointers.data()};
   frame.rets = {sizeof(frame.rets), nullptr, int64_t(buffers.size()) - operand_count,
                 ret_types.data(), pointers.data() + operand_count};
-  return handler(&frame);
+  is_dry = true;
+  XLA_FFI_Error* error = handler(&frame);
+  is_dry = false;
+  return error;
 }
 
 CUresult cuGetErrorName(CUresult status, const char** name) {
+  if (status == CUDA_ERROR_LAUNCH_FAILED) return give(name, "LAUNCH_FAILED");
+  if (status == CUDA_ERROR_INVALID_IMAGE) return give(name, "INVALID_IMAGE");
   return give(name, status == CUDA_ERROR_OUT_OF_MEMORY ? "OUT_OF_MEMORY" : "a documented limit");
 }
 
-CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "see cuda.h"); }
+CUresult cuGetErrorString(CUresult, const char** text) {
+  thread_local std::string told;
+  told = std::exchange(error_cause, "");
+  return give(text, told.empty() ? "see cuda.h" : told.c_str());
+}
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   return give(context, contexts + (stream ? stream->device : 0));
@@ -106,47 +166,98 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadData(CUmodule* module, const void*) {
-  return dry_load_status ? CUresult(dry_load_status) : give(module, {});
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  if (is_dry) return dry_load_status ? CUresult(dry_load_status) : give(module, {});
+  const std::string text = static_cast<const char*>(image), path = text.substr(text.find(' ') + 1);
+  const int lock = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  flock(lock, LOCK_SH);
+  close(lock);
+  void* library = dlopen((path + ".so").c_str(), RTLD_NOW);
+  if (library) return give(module, static_cast<CUmodule>(library));
+  return fail(CUDA_ERROR_INVALID_IMAGE, dlerror() + (". The compiler's messages are in " + path));
 }
 
-CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule, const char*) { return give(kernel, {}); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  void* kernel = is_dry ? nullptr : dlsym(module, ("emulated_" + std::string(name)).c_str());
+  if (!is_dry && !kernel) return fail(CUDA_ERROR_NOT_FOUND, std::string("no kernel ") + name);
+  return give(function, new CUfunc_st{name, static_cast<ptx::Kernel*>(kernel)});
+}
 
-// An H100's.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, dry_multiprocessors);
-  return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
-}
-
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int bytes) {
-  return valid_if(bytes <= 227 * 1024);
-}
-
-CUresult cuMemsetD32Async(CUdeviceptr words, unsigned, size_t, CUstream) {
-  return valid_if(words && words % 4 == 0);
-}
-
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t, CUstream) {
-  return valid_if(to && from);
-}
-
-CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
-                        unsigned, unsigned, CUstream, void**, void**) {
-  ++dry_launches, dry_last_blocks = blocks;
-  return valid_if(blocks > 0 && blocks < 1u << 31 && threads > 0 && threads <= 1024);
-}
-
-CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* data,
-                                const cuuint64_t* sizes, const cuuint64_t* strides,
-                                const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
-                                CUtensorMapSwizzle, CUtensorMapL2promotion,
-                                CUtensorMapFloatOOBfill) {
-  bool holds = uintptr_t(map) % 64 == 0 && data && uintptr_t(data) % 16 == 0 && rank <= 5;
-  for (unsigned axis = 0; axis < rank; ++axis) {
-    holds &= sizes[axis] > 0 && sizes[axis] <= 1ull << 32 && box[axis] > 0 && box[axis] <= 256;
-    if (axis > 0) holds &= strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ull << 40;
+  if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) {
+    return give(value, is_dry ? dry_multiprocessors : multiprocessors);
   }
-  return valid_if(holds);
+  const int both = is_dry ? 90 : capability;
+  return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? both / 10 : both % 10);
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int bytes) {
+  if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
+  function->shared_bytes = bytes;
+  return valid_if(bytes <= (is_dry ? 227 << 10 : shared_bytes));
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr words, unsigned value, size_t count, CUstream) {
+  if (!words || words % 4) return CUDA_ERROR_INVALID_VALUE;
+  if (!is_dry) std::fill_n(reinterpret_cast<unsigned*>(words), count, value);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) {
+  if (!to || !from) return CUDA_ERROR_INVALID_VALUE;
+  if (!is_dry) std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads,
+                        unsigned, unsigned, unsigned shared, CUstream stream, void** arguments,
+                        void**) {
+  if (is_dry) ++dry_launches, dry_last_blocks = blocks;
+  if (!blocks || blocks >> 31 || !threads || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
+  if (is_dry) return CUDA_SUCCESS;
+  const ptx::Kernel* kernel = function->kernel;
+  std::string fault;
+  if (threads > kernel->bounds.threads) fault = "more threads than the kernel's launch bounds";
+  if (shared > function->shared_bytes) fault = "more shared memory than the kernel may take";
+  if (kernel->cluster.x > 8 || blocks % kernel->cluster.x) fault = "an invalid cluster size";
+  if (fault.empty()) {
+    run_grid({kernel, arguments, blocks, threads, shared, unsigned(multiprocessors), seed}, fault);
+  }
+  if (!fault.empty()) return fail(CUDA_ERROR_LAUNCH_FAILED, function->name + ": " + fault);
+  const std::lock_guard lock(launches_mutex);
+  launches += function->name + " " + std::to_string(stream->device) + "\n";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank,
+                                void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+  using ptx::Type;
+  constexpr Type kTypes[] = {Type::kU8,  Type::kF16,  Type::kU32, Type::kS32, Type::kU64,
+                             Type::kU64, Type::kF16,  Type::kF32, Type::kU64, Type::kBf16,
+                             Type::kF32, Type::kTf32, Type::kTf32};
+#define REQUIRE(condition) \
+  if (!(condition)) return fail(CUDA_ERROR_INVALID_VALUE, "cuda.h asks that " #condition)
+  REQUIRE(uintptr_t(encoded) % 64 == 0 && data && uintptr_t(data) % 16 == 0);
+  REQUIRE(rank >= 1 && rank <= 5 && type < std::size(kTypes) && swizzle <= 3);
+  REQUIRE(!fill || type >= CU_TENSOR_MAP_DATA_TYPE_FLOAT16);
+  ptx::TensorMap map = {uintptr_t(data)};
+  map.magic = map.kMagic, map.rank = rank, map.type = kTypes[type], map.fills_with_nan = fill;
+  map.swizzle_bytes = swizzle ? 16 << swizzle : 0;
+  const unsigned row_bytes = box[0] * size_of(map.type);
+  REQUIRE(row_bytes % 16 == 0 && (!swizzle || row_bytes <= map.swizzle_bytes));
+  for (unsigned axis = 0; axis < rank; ++axis) {
+    REQUIRE(sizes[axis] > 0 && sizes[axis] <= 1ull << 32 && box[axis] > 0 && box[axis] <= 256);
+    REQUIRE(axis == 0 || (strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ull << 40));
+    if (steps[axis] != 1 || interleave) return fail(CUDA_ERROR_NOT_SUPPORTED, "not emulated");
+    map.sizes[axis] = sizes[axis], map.box[axis] = box[axis];
+    if (axis > 0) map.strides[axis] = strides[axis - 1];
+  }
+#undef REQUIRE
+  std::memcpy(encoded, &map, sizeof(map));
+  return CUDA_SUCCESS;
 }
 
 }  // extern "C"

@@ -12,8 +12,8 @@ namespace emulator {
 
 class GuardedMemory {
  public:
-  explicit GuardedMemory(size_t bytes)
-      : bytes_(bytes), open_bytes_(round_up(bytes, sysconf(_SC_PAGESIZE))) {
+  explicit GuardedMemory(size_t bytes, size_t alignment = 16)
+      : bytes_(bytes), alignment_(alignment), open_bytes_(round_up(bytes, sysconf(_SC_PAGESIZE))) {
     void* mapping = mmap(nullptr, mapped_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) throw std::bad_alloc();
     open_ = static_cast<unsigned char*>(mapping) + kGuardBytes;
@@ -24,7 +24,7 @@ class GuardedMemory {
   GuardedMemory& operator=(const GuardedMemory&) = delete;
   ~GuardedMemory() { munmap(open_ - kGuardBytes, mapped_bytes()); }
 
-  unsigned char* data() const { return open_ + open_bytes_ - round_up(bytes_, kAlignment); }
+  unsigned char* data() const { return open_ + open_bytes_ - round_up(bytes_, alignment_); }
   size_t size() const { return bytes_; }
 
   void spoil() { std::memset(open_, kPoison, open_bytes_); }
@@ -39,13 +39,12 @@ class GuardedMemory {
 
  private:
   static constexpr unsigned char kPoison = 0xFF;
-  static constexpr size_t kAlignment = 16;
   static constexpr size_t kGuardBytes = 1 << 24;  // so that a stray row, too, lands in a guard
 
   static size_t round_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
   size_t mapped_bytes() const { return open_bytes_ + 2 * kGuardBytes; }
 
-  size_t bytes_, open_bytes_;
+  size_t bytes_, alignment_, open_bytes_;
   unsigned char* open_;
 };
 

@@ -53,9 +53,7 @@ hipError_t fail(hipError_t error, const char* name, std::string cause) {
   if (!(condition)) return fail(error, #error, cause)
 
 bool exists(int device) { return device >= 0 && device < kDevices; }
-size_t shared_bytes() {
-  return (architecture == "sm_90a" ? 227 : architecture == "gfx950" ? 160 : 64) << 10;
-}
+size_t shared_bytes() { return (architecture == "gfx950" ? 160 : 64) << 10; }
 
 }  // namespace
 
@@ -111,8 +109,7 @@ int hipGetStreamDeviceId(hipStream_t stream) { return stream ? stream->device : 
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   REQUIRE(module && image, hipErrorInvalidValue, "a null pointer");
   const std::string text = static_cast<const char*>(image);
-  REQUIRE(text.starts_with("gfx") || text.starts_with("sm_"), hipErrorInvalidImage,
-          "not a code object");
+  REQUIRE(text.starts_with("gfx"), hipErrorInvalidImage, "not a code object");
   REQUIRE(text.starts_with(architecture + " "), hipErrorNoBinaryForGpu, "not for " + architecture);
   const std::string path = text.substr(architecture.size() + 1);
   const int lock = open(path.c_str(), O_RDONLY | O_CLOEXEC);
