@@ -82,6 +82,11 @@ def _truth(holds):
 # One thread's registers
 
 
+@models(r"fence\.proxy\.async(?!\.global)")
+def _fence_async_proxy(name):
+    return f"fence_async_proxy({_truth(not name.has('shared::cta'))});"
+
+
 @models(r"fence|membar|prefetch|cp\.async\.bulk\.prefetch|mbarrier\.inval|griddepcontrol")
 def _nothing(name, *operands):
     return ""

@@ -102,12 +102,13 @@ class Machine:
     def reorder(self, seed):
         """Three seeds in a row run each block's waves rising, falling and shuffled."""
         if self._is_nvidias:
-            chip = (
+            self._runtime.stand_in_configure(
                 toolchain.capability(self.architecture),
                 targets.named(self.architecture).shared_bytes(),
-            )
-            self._runtime.stand_in_configure(
-                *chip, self._multiprocessors, seed, _nvidia_emulator().run_grid
+                self._multiprocessors,
+                seed,
+                int(1000 * float(os.environ.get("JAX_GQA_EMULATOR_SECONDS", "120"))),
+                _nvidia_emulator().run_grid,
             )
         else:
             self._runtime.stand_in_configure(self.architecture.encode(), seed)

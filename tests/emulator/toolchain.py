@@ -124,7 +124,7 @@ def capability(target):
 @functools.cache
 def _translated(source, target, folder):
     command = ["g++", "-E", "-std=c++17", f"-D__CUDA_ARCH__={10 * capability(target)}"]
-    command += [f"-I{folder}", "-include", NATIVE / "nvidia/intrinsics.h", "-xc++", "-"]
+    command += ["-I.", "-include", NATIVE / "nvidia/intrinsics.h", "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0, done.stderr
     return ptx.translated(done.stdout)

@@ -1,13 +1,9 @@
 // Stands in for libcuda, and holds each request to the limits that cuda.h documents. Its devices
-// are the emulator in nvidia/, and its code objects are as in hip_runtime.cc.
+// are the emulator in nvidia/.
 //
 // In a dry call it runs nothing. So a GPU handler can be called with buffers of any size, which
 // have no memory.
 #include <cuda.h>
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -15,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "code_object.h"
 #include "nvidia/launch.h"
 #include "nvidia/numbers.h"
 #include "nvidia/tensor_map.h"
@@ -51,7 +48,7 @@ thread_local std::string error_cause;
 
 // An H100, but for its multiprocessors.
 int capability = 90, shared_bytes = 227 << 10, multiprocessors = 1;
-unsigned seed;
+unsigned seed, most_milliseconds;
 decltype(&ptx::run_grid) run_grid;
 std::mutex launches_mutex;
 std::string launches;
@@ -74,9 +71,10 @@ CUresult give(T* place, T value) {
 extern "C" {
 
 void stand_in_configure(int new_capability, int new_shared_bytes, int new_multiprocessors,
-                        unsigned new_seed, decltype(run_grid) emulator) {
+                        unsigned new_seed, unsigned milliseconds, decltype(run_grid) emulator) {
   capability = new_capability, shared_bytes = new_shared_bytes;
-  multiprocessors = new_multiprocessors, seed = new_seed, run_grid = emulator;
+  multiprocessors = new_multiprocessors, seed = new_seed;
+  most_milliseconds = milliseconds, run_grid = emulator;
 }
 
 // A line of "<kernel> <device>" for each launch that has succeeded since the last call.
@@ -168,13 +166,8 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (is_dry) return dry_load_status ? CUresult(dry_load_status) : give(module, {});
-  const std::string text = static_cast<const char*>(image), path = text.substr(text.find(' ') + 1);
-  const int lock = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  flock(lock, LOCK_SH);
-  close(lock);
-  void* library = dlopen((path + ".so").c_str(), RTLD_NOW);
-  if (library) return give(module, static_cast<CUmodule>(library));
-  return fail(CUDA_ERROR_INVALID_IMAGE, dlerror() + (". The compiler's messages are in " + path));
+  void* library = emulator::load_code_object(static_cast<const char*>(image), error_cause);
+  return library ? give(module, static_cast<CUmodule>(library)) : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
@@ -221,7 +214,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
   if (shared > function->shared_bytes) fault = "more shared memory than the kernel may take";
   if (kernel->cluster.x > 8 || blocks % kernel->cluster.x) fault = "an invalid cluster size";
   if (fault.empty()) {
-    run_grid({kernel, arguments, blocks, threads, shared, unsigned(multiprocessors), seed}, fault);
+    run_grid({kernel, arguments, blocks, threads, shared, unsigned(multiprocessors), seed,
+              most_milliseconds},
+             fault);
   }
   if (!fault.empty()) return fail(CUDA_ERROR_LAUNCH_FAILED, function->name + ": " + fault);
   const std::lock_guard lock(launches_mutex);

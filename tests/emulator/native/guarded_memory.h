@@ -1,10 +1,12 @@
 // Memory that starts as NaN in every floating-point type, and ends at pages that cannot be touched.
 #pragma once
 
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 
@@ -12,6 +14,8 @@ namespace emulator {
 
 class GuardedMemory {
  public:
+  static constexpr unsigned char kPoison = 0xFF;
+
   explicit GuardedMemory(size_t bytes, size_t alignment = 16)
       : bytes_(bytes), alignment_(alignment), open_bytes_(round_up(bytes, sysconf(_SC_PAGESIZE))) {
     void* mapping = mmap(nullptr, mapped_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -38,7 +42,6 @@ class GuardedMemory {
   }
 
  private:
-  static constexpr unsigned char kPoison = 0xFF;
   static constexpr size_t kGuardBytes = 1 << 24;  // so that a stray row, too, lands in a guard
 
   static size_t round_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
@@ -47,5 +50,13 @@ class GuardedMemory {
   size_t bytes_, alignment_, open_bytes_;
   unsigned char* open_;
 };
+
+inline const char* cause_of_bad_access(const siginfo_t& signal, const void* shared_memory) {
+  if (signal.si_code == SI_KERNEL) return "a misaligned or wild access";
+  const auto distance =
+      static_cast<const char*>(signal.si_addr) - static_cast<const char*>(shared_memory);
+  return std::abs(distance) < 1 << 20 ? "an access outside shared memory"
+                                      : "an access outside the buffers, or a write to an operand";
+}
 
 }  // namespace emulator

@@ -1,19 +1,13 @@
 // A stand-in for AMD's libamdhip64, held to the signatures in AMD's header. Its devices are the
 // emulator, and a launch has finished when it returns.
-//
-// A code object is the text "<architecture> <path>". The file at that path is locked until the
-// compiler has finished with <path>.so.
-#include <dlfcn.h>
-#include <fcntl.h>
 #include <hip/hip_runtime_api.h>
-#include <sys/file.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <mutex>
 #include <string>
 #include <utility>
 
+#include "code_object.h"
 #include "launch.h"
 
 struct ihipStream_t {
@@ -111,12 +105,9 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   const std::string text = static_cast<const char*>(image);
   REQUIRE(text.starts_with("gfx"), hipErrorInvalidImage, "not a code object");
   REQUIRE(text.starts_with(architecture + " "), hipErrorNoBinaryForGpu, "not for " + architecture);
-  const std::string path = text.substr(architecture.size() + 1);
-  const int lock = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  flock(lock, LOCK_SH);
-  close(lock);
-  void* library = dlopen((path + ".so").c_str(), RTLD_NOW);
-  REQUIRE(library, hipErrorInvalidImage, dlerror() + (". The compiler's messages are in " + path));
+  std::string cause;
+  void* library = emulator::load_code_object(text, cause);
+  REQUIRE(library, hipErrorInvalidImage, cause);
   *module = new ihipModule_t{current_device, library};
   return hipSuccess;
 }

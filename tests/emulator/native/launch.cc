@@ -22,11 +22,7 @@ void on_bad_access(int, siginfo_t* signal, void*) {
     sigaction(SIGSEGV, &earlier_action, nullptr);  // which the access meets on its next try
     return;
   }
-  const auto distance =
-      static_cast<const char*>(signal->si_addr) - reinterpret_cast<const char*>(block_memory);
-  if (signal->si_code == SI_KERNEL) trap("a misaligned or wild access");
-  trap(std::abs(distance) < 1 << 20 ? "an access outside shared memory"
-                                    : "an access outside the buffers, or a write to an operand");
+  trap(cause_of_bad_access(*signal, block_memory));
 }
 
 void catch_bad_accesses() {

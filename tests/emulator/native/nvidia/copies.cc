@@ -6,7 +6,7 @@
 namespace emulator::ptx {
 namespace {
 
-void spoil(u8* memory, u32 bytes) { std::memset(memory, 0xff, bytes); }
+void spoil(u8* memory, u32 bytes) { std::memset(memory, GuardedMemory::kPoison, bytes); }
 
 template <class Number>
 Number combined(Reduction reduction, Number a, Number b) {
@@ -91,9 +91,11 @@ void deliver(u32 to, u32 bytes, u32 alignment, u32 mbarrier, bool overwrites, Fi
   require(&block_at(to) == &block_at(mbarrier), "a copy and its mbarrier are in different blocks");
   update_mbarrier(mbarrier, 0, 0);  // which must exist by now
   u8* memory = cluster_shared(to, bytes, alignment);
-  if (overwrites) spoil(memory, bytes);
+  if (overwrites) spoil(memory, bytes), note_async_write(block_at(to), memory, bytes);
   land_later([=] {
-    fill(to, cluster_shared(to, bytes, alignment));
+    Block& block = block_at(to);  // which must not have ended
+    fill(to, memory);
+    note_async_write(block, memory, bytes);
     update_mbarrier(mbarrier, 0, -bytes);
   });
 }
@@ -113,6 +115,7 @@ class Source {
   Source(u32 address, u32 bytes, u32 alignment) : address_(address) {
     require(bytes % 16 == 0, "a bulk copy whose size is no multiple of 16");
     const u8* memory = own_shared(address, bytes, alignment);
+    require_fenced(memory, bytes);
     bytes_ = std::make_shared<Bytes>(memory, memory + bytes);
   }
 

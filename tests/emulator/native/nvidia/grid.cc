@@ -1,12 +1,10 @@
 #include "grid.h"
 
-#include <signal.h>
-#include <ucontext.h>
-
 #include <cfenv>
 #include <mutex>
 
 #include "../order.h"
+#include "signals.h"
 
 namespace emulator::ptx {
 
@@ -33,7 +31,6 @@ struct Grid {
 };
 
 Grid* grid;
-thread_local bool runs_the_grid;
 
 char* stack(size_t index) {
   static auto& stacks = *new std::vector<std::unique_ptr<char[]>>;
@@ -44,13 +41,6 @@ char* stack(size_t index) {
 void yield() {
   running->frame = __builtin_frame_address(0);
   running->fiber.switch_to(grid->scheduler);
-}
-
-[[noreturn]] void end_launch(const char* cause, const void* frame, const void* instruction) {
-  std::snprintf(grid->fault, sizeof(grid->fault), "%s", cause);
-  grid->culprit = grid->landing ? *grid->landing : origin_of(*running, frame, instruction);
-  Fiber().switch_to(grid->host);
-  __builtin_unreachable();
 }
 
 void run_thread() {
@@ -81,10 +71,10 @@ void start_block(Block& block, Cluster& cluster, u32 index, size_t first_stack) 
   fresh.dynamic_shared = std::move(block.dynamic_shared);
   fresh.threads = std::move(block.threads);
   block = std::move(fresh);
-  if (block.dynamic_shared)
-    block.dynamic_shared->spoil();
-  else
+  if (!block.dynamic_shared) {
     block.dynamic_shared = std::make_unique<GuardedMemory>(launch.shared_bytes, 1024);
+  }
+  block.dynamic_shared->spoil();
   block.cluster = &cluster;
   block.live_warps = warps;
   block.warps.resize(warps);
@@ -131,6 +121,7 @@ void run_warp(Warp& warp) {
       running = warp.lanes + lane, here = &running->place;
       grid->scheduler.switch_to(running->fiber);
     }
+    for (Block& block : running->block->cluster->blocks) settle_fence(block);
     if (warp.arrived && warp.arrived == warp.live) {
       running = warp.lanes + __builtin_ctz(warp.live), here = &running->place;
       warp.operation(warp, warp.arguments);
@@ -180,32 +171,18 @@ void run_clusters() {
   grid->scheduler.switch_to(grid->host);
 }
 
-struct sigaction earlier_action;
-
-void on_bad_access(int, siginfo_t* signal, [[maybe_unused]] void* context) {
-  if (!runs_the_grid) {
-    sigaction(SIGSEGV, &earlier_action, nullptr);  // which the access meets on its next try
-    return;
-  }
-  const auto distance = static_cast<const u8*>(signal->si_addr) - here->dynamic_shared;
-  const char* cause = signal->si_code == SI_KERNEL ? "a misaligned or wild access"
-                      : std::abs(distance) < 1 << 20
-                          ? "an access outside shared memory"
-                          : "an access outside the buffers, or a write to an operand";
-#ifdef __x86_64__
-  const auto* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
-  end_launch(cause, reinterpret_cast<void*>(registers[REG_RBP]),
-             reinterpret_cast<char*>(registers[REG_RIP]) + 1);
-#else
-  trap(cause);
-#endif
-}
-
 u32 first_static_shared() {
   return kFirstShared + (grid->launch.shared_bytes + 1023) / 1024 * 1024;
 }
 
 }  // namespace
+
+void end_launch(const char* cause, const void* frame, const void* instruction) {
+  std::snprintf(grid->fault, sizeof(grid->fault), "%s", cause);
+  grid->culprit = grid->landing ? *grid->landing : origin_of(*running, frame, instruction);
+  Fiber().switch_to(grid->host);
+  __builtin_unreachable();
+}
 
 void trap(const char* cause) { end_launch(cause, __builtin_frame_address(0), nullptr); }
 
@@ -246,7 +223,7 @@ void land_later(Action land) {
       {origin_of(*running, __builtin_frame_address(0)), std::move(land)});
 }
 
-// A return address chain. A warp operation runs on the scheduler's stack, and counts as its lane's.
+// A warp operation runs on the scheduler's stack, and counts as its lane's.
 Origin origin_of(const Thread& thread, const void* frame, const void* instruction) {
   const auto is_near = [](const void* inner, const void* outer) {
     return inner < outer && u64(outer) - u64(inner) < kStackBytes && u64(outer) % 8 == 0;
@@ -330,18 +307,14 @@ void run_grid(const Launch& launch, std::string& fault) {
   state.scheduler.prepare(stack(0), kStackBytes, run_clusters);
   grid = &state;
 
-  struct sigaction action = {};
-  action.sa_sigaction = on_bad_access;
-  action.sa_flags = SA_SIGINFO | SA_NODEFER;  // the handler does not return
-  sigaction(SIGSEGV, &action, &earlier_action);
   std::fenv_t xla;  // XLA's threads flush subnormal numbers to zero, and a GPU does not
   std::fegetenv(&xla);
   std::fesetenv(FE_DFL_ENV);
-  runs_the_grid = true;
-  state.host.switch_to(state.scheduler);
-  runs_the_grid = false;
+  {
+    const FaultCatcher catcher(launch);
+    state.host.switch_to(state.scheduler);
+  }
   std::fesetenv(&xla);
-  sigaction(SIGSEGV, &earlier_action, nullptr);
 
   if (state.fault[0]) fault = state.fault + describe(state.culprit, launch.kernel);
   if (!state.is_stuck) return;

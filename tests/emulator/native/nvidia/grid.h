@@ -122,6 +122,8 @@ struct Block {
   std::unique_ptr<GuardedMemory> dynamic_shared, static_shared;
   std::map<const void*, u32> static_offsets;
   u32 static_bytes;
+  Bytes async_view;
+  bool has_unsettled_fence;  // the view is copied once for all of a warp's lanes
   NamedBarrier barriers[16];
   std::deque<Mbarrier> mbarriers;
   u32 spare_registers;  // for each lane of one warp
@@ -149,6 +151,8 @@ inline void require(bool holds, const char* cause) {
 }
 
 // grid.cc
+[[noreturn]] void end_launch(const char* cause, const void* frame, const void* instruction);
+Origin origin_of(const Thread& thread, const void* frame, const void* instruction = nullptr);
 void sleep_in(Waiters& waiters, const std::function<std::string()>& what);
 void wake(Waiters& waiters);
 void together(const char* instruction, WarpOperation operation, void* argument = nullptr);
@@ -164,8 +168,12 @@ void wait_until(Waiters& waiters, Condition holds, Description what) {
 void release_if_complete(Block& block, NamedBarrier& barrier);
 void release_if_complete(Cluster& cluster);
 
+// proxy.cc
+void settle_fence(Block& block);
+void require_fenced(const u8* memory, u32 bytes);
+void note_async_write(Block& block, const u8* memory, u32 bytes);
+
 // report.cc
-Origin origin_of(const Thread& thread, const void* frame, const void* instruction = nullptr);
 std::string describe(const Origin& origin, const Kernel* kernel);
 std::string describe_waits(const Cluster& cluster, const Kernel* kernel);
 

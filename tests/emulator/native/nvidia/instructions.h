@@ -74,6 +74,9 @@ void init_mbarrier(u32 address, u32 arrivals);
 u64 update_mbarrier(u32 address, u32 arrivals, int bytes);  // returns the phase before
 bool test_mbarrier(u32 address, u32 parity, bool blocks);
 
+// proxy.cc
+void fence_async_proxy(bool whole_cluster);
+
 // copies.cc
 enum class Reduction : u8 { kNone, kAdd, kMin, kMax };
 constexpr u32 kNoMulticast = ~0u;

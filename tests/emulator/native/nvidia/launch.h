@@ -11,8 +11,9 @@ struct Launch {
   const Kernel* kernel;
   void** arguments;
   u32 blocks, threads, shared_bytes;
-  u32 multiprocessors;  // each holds one block at a time
-  u32 seed;             // of the order in which blocks, warps and lanes run, and copies land
+  u32 multiprocessors;    // each holds one block at a time
+  u32 seed;               // of the order in which blocks, warps and lanes run, and copies land
+  u32 most_milliseconds;  // of processor time
 };
 
 // Sets `fault` if something went wrong.

@@ -98,7 +98,7 @@ void multiply_as_warp(Warp& warp, const Arguments& lanes) {
 }
 
 // The rows from `first` of the matrix that a descriptor describes, as an Operand's bytes.
-Bytes read_shared(u64 descriptor, bool is_transposed, u32 first, u32 count) {
+Bytes read_shared(u64 descriptor, bool is_transposed, u32 first, u32 count, bool starts) {
   const auto field = [&](int bit) { return u32(descriptor >> bit & 0x3fff) << 4; };
   const u32 start = field(0), leading = field(16), stride = field(32), mode = descriptor >> 62;
   require(!(descriptor >> 49 & 7), "a descriptor's base offset is not emulated");
@@ -107,7 +107,9 @@ Bytes read_shared(u64 descriptor, bool is_transposed, u32 first, u32 count) {
   Bytes bytes(count * kDepthBytes);
   u8* next = bytes.data();
   const auto take = [&](u32 offset) {
-    std::memcpy(next, cluster_shared(own_block + swizzled(start + offset, width), 16, 16), 16);
+    const u8* unit = cluster_shared(own_block + swizzled(start + offset, width), 16, 16);
+    if (starts) require_fenced(unit, 16);
+    std::memcpy(next, unit, 16);
     next += 16;
   };
   if (is_transposed) {
@@ -126,13 +128,14 @@ Bytes read_shared(u64 descriptor, bool is_transposed, u32 first, u32 count) {
   return bytes;
 }
 
-Bytes read_left(const Wgmma& product) {
+Bytes read_left(const Wgmma& product, bool starts = false) {
   const u32 first = here->thread.x / kLanes % 4 * kRows;
-  return read_shared(product.left_descriptor, product.left_is_transposed, first, kRows);
+  return read_shared(product.left_descriptor, product.left_is_transposed, first, kRows, starts);
 }
 
-Bytes read_right(const Wgmma& product) {
-  return read_shared(product.right_descriptor, product.right_is_transposed, 0, product.columns);
+Bytes read_right(const Wgmma& product, bool starts = false) {
+  return read_shared(product.right_descriptor, product.right_is_transposed, 0, product.columns,
+                     starts);
 }
 
 void start_as_warp(Warp& warp, const Arguments& lanes) {
@@ -140,7 +143,8 @@ void start_as_warp(Warp& warp, const Arguments& lanes) {
   require(warp.has_fenced, "a wgmma with no wgmma.fence since the last wait");
   const Wgmma product = *static_cast<Wgmma*>(lanes[0]);
   const int count = product.columns / 2;
-  Bytes left = product.left_is_shared ? read_left(product) : Bytes(kRows * kDepthBytes);
+  Bytes left =
+      product.left_is_shared ? read_left(product, /*starts=*/true) : Bytes(kRows * kDepthBytes);
   std::vector<void*> sums;
   sums.reserve(kLanes * count);
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -151,7 +155,7 @@ void start_as_warp(Warp& warp, const Arguments& lanes) {
     if (!product.left_is_shared) place_left(left.data(), lane, own.left);
     sums.insert(sums.end(), own.sums, own.sums + count);
   }
-  warp.products.add([=, left = std::move(left), right = read_right(product),
+  warp.products.add([=, left = std::move(left), right = read_right(product, /*starts=*/true),
                      sums = std::move(sums)] {
     require((!product.left_is_shared || left == read_left(product)) && right == read_right(product),
             "an operand of a wgmma changed between its start and this wait");
