@@ -1,10 +1,12 @@
 // Memory that starts as NaN in every floating-point type, and ends at pages that cannot be touched.
 #pragma once
 
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 
@@ -12,8 +14,10 @@ namespace emulator {
 
 class GuardedMemory {
  public:
-  explicit GuardedMemory(size_t bytes)
-      : bytes_(bytes), open_bytes_(round_up(bytes, sysconf(_SC_PAGESIZE))) {
+  static constexpr unsigned char kPoison = 0xFF;
+
+  explicit GuardedMemory(size_t bytes, size_t alignment = 16)
+      : bytes_(bytes), alignment_(alignment), open_bytes_(round_up(bytes, sysconf(_SC_PAGESIZE))) {
     void* mapping = mmap(nullptr, mapped_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) throw std::bad_alloc();
     open_ = static_cast<unsigned char*>(mapping) + kGuardBytes;
@@ -24,7 +28,7 @@ class GuardedMemory {
   GuardedMemory& operator=(const GuardedMemory&) = delete;
   ~GuardedMemory() { munmap(open_ - kGuardBytes, mapped_bytes()); }
 
-  unsigned char* data() const { return open_ + open_bytes_ - round_up(bytes_, kAlignment); }
+  unsigned char* data() const { return open_ + open_bytes_ - round_up(bytes_, alignment_); }
   size_t size() const { return bytes_; }
 
   void spoil() { std::memset(open_, kPoison, open_bytes_); }
@@ -38,15 +42,21 @@ class GuardedMemory {
   }
 
  private:
-  static constexpr unsigned char kPoison = 0xFF;
-  static constexpr size_t kAlignment = 16;
   static constexpr size_t kGuardBytes = 1 << 24;  // so that a stray row, too, lands in a guard
 
   static size_t round_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
   size_t mapped_bytes() const { return open_bytes_ + 2 * kGuardBytes; }
 
-  size_t bytes_, open_bytes_;
+  size_t bytes_, alignment_, open_bytes_;
   unsigned char* open_;
 };
+
+inline const char* cause_of_bad_access(const siginfo_t& signal, const void* shared_memory) {
+  if (signal.si_code == SI_KERNEL) return "a misaligned or wild access";
+  const auto distance =
+      static_cast<const char*>(signal.si_addr) - static_cast<const char*>(shared_memory);
+  return std::abs(distance) < 1 << 20 ? "an access outside shared memory"
+                                      : "an access outside the buffers, or a write to an operand";
+}
 
 }  // namespace emulator

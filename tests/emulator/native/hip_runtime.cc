@@ -1,19 +1,13 @@
 // A stand-in for AMD's libamdhip64, held to the signatures in AMD's header. Its devices are the
 // emulator, and a launch has finished when it returns.
-//
-// A code object is the text "<architecture> <path>". The file at that path is locked until the
-// compiler has finished with <path>.so.
-#include <dlfcn.h>
-#include <fcntl.h>
 #include <hip/hip_runtime_api.h>
-#include <sys/file.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <mutex>
 #include <string>
 #include <utility>
 
+#include "code_object.h"
 #include "launch.h"
 
 struct ihipStream_t {
@@ -53,9 +47,7 @@ hipError_t fail(hipError_t error, const char* name, std::string cause) {
   if (!(condition)) return fail(error, #error, cause)
 
 bool exists(int device) { return device >= 0 && device < kDevices; }
-size_t shared_bytes() {
-  return (architecture == "sm_90a" ? 227 : architecture == "gfx950" ? 160 : 64) << 10;
-}
+size_t shared_bytes() { return (architecture == "gfx950" ? 160 : 64) << 10; }
 
 }  // namespace
 
@@ -111,15 +103,11 @@ int hipGetStreamDeviceId(hipStream_t stream) { return stream ? stream->device : 
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   REQUIRE(module && image, hipErrorInvalidValue, "a null pointer");
   const std::string text = static_cast<const char*>(image);
-  REQUIRE(text.starts_with("gfx") || text.starts_with("sm_"), hipErrorInvalidImage,
-          "not a code object");
+  REQUIRE(text.starts_with("gfx"), hipErrorInvalidImage, "not a code object");
   REQUIRE(text.starts_with(architecture + " "), hipErrorNoBinaryForGpu, "not for " + architecture);
-  const std::string path = text.substr(architecture.size() + 1);
-  const int lock = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  flock(lock, LOCK_SH);
-  close(lock);
-  void* library = dlopen((path + ".so").c_str(), RTLD_NOW);
-  REQUIRE(library, hipErrorInvalidImage, dlerror() + (". The compiler's messages are in " + path));
+  std::string cause;
+  void* library = emulator::load_code_object(text, cause);
+  REQUIRE(library, hipErrorInvalidImage, cause);
   *module = new ihipModule_t{current_device, library};
   return hipSuccess;
 }
