@@ -177,7 +177,8 @@ class TangentTraits(Traits):
 
     def _buffer_bytes(self) -> int:
         queries = self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
-        return 2 * (queries + self.key_stages * self._pair_bytes(self.key_tile))
+        ones = _tile_bytes(16, 64)
+        return 2 * (queries + self.key_stages * self._pair_bytes(self.key_tile)) + ones
 
 
 AnyTraits = TypeVar("AnyTraits", bound=Traits)

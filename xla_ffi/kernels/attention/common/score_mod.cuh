@@ -114,12 +114,15 @@ class ScoreMod {
   // The derivative of the score by the scaled product, from the tanh that `cap` left.
   JAX_GQA_INLINE static float cap_derivative(float tanh) { return fmaf(-tanh, tanh, 1); }
 
+  // As `unit`, for the scores' tangents.
+  JAX_GQA_INLINE float tangent_unit() const { return kScalesTangents ? 1 : scale_; }
+
   // `cap`, which also turns the products' tangents into those of the capped scores.
   JAX_GQA_INLINE void cap(Scores& products, Scores& tangents, const ScoreModArrays& of_arrays,
                           u32 flat_kv_head) const {
     const float of_scale = kTracedScale ? __ldg(of_arrays.scales + flat_kv_head) : 0;
     tangents.for_each([&](float& x, int group, int half, int odd) {
-      x *= scale_;
+      if constexpr (kScalesTangents) x *= scale_;
       if constexpr (kTracedScale) x = fmaf(products.at(group, half, odd), of_scale, x);
     });
     cap(products);
@@ -150,6 +153,8 @@ class ScoreMod {
   }
 
  private:
+  static constexpr bool kScalesTangents = kTracedScale || kPrescale || kBias || kHasTerms;
+
   // A score is this times an element that `cap` left.
   JAX_GQA_INLINE float capped_unit() const {
     return kSoftcap ? problem_.softcap : kPrescale ? 1 : scale_;

@@ -9,16 +9,19 @@ namespace jax_gqa {
 
 // For a wave's 16 rows. What a row's S' have in common, as from an offset in the keys or their
 // tangents, cancels in O'. The rounding of P S' would not, so an early mean is subtracted first.
+template <bool kSumsRounded = true>
 class SoftmaxTangent {
  public:
-  JAX_GQA_INLINE SoftmaxTangent() {
+  // It will get the scores' tangents in multiples of `tangent_unit`.
+  JAX_GQA_INLINE explicit SoftmaxTangent(float tangent_unit = 1) : tangent_unit_(tangent_unit) {
     JAX_GQA_UNROLL
     for (int half = 0; half < kLaneRows; ++half) gain_[half] = kHasGain ? 0x1p60f : 1;
   }
 
-  // Turns S' into P (S' - mean). That, P and `sums` are then in multiples of unit().
-  JAX_GQA_INLINE void apply(Scores& weights, Scores& tangents, Fragment<kValueDim>& sums,
-                            bool may_be_hidden = true) {
+  // Turns S' into P (S' - mean). That, P and all `sums` of products with them are then in multiples
+  // of unit().
+  template <class... Sums>
+  JAX_GQA_INLINE void apply(Scores& weights, Scores& tangents, bool may_be_hidden, Sums&... sums) {
     if (may_be_hidden) {  // a hidden score's tangent may be NaN
       tangents.for_each([&](float& x, int group, int half, int odd) {
         if (weights.at(group, half, odd) == 0) x = 0;
@@ -29,11 +32,11 @@ class SoftmaxTangent {
     });
     if (any_lane(fminf(weight_[0], weight_[kLaneRows - 1]) < kNegligible)) update_means(weights);
     tangents.for_each([&](float& x, int group, int half, int odd) {
-      x = weights.at(group, half, odd) * (x - mean_[half]);
+      x = weights.at(group, half, odd) * fmaf(x, tangent_unit_, -mean_[half]);
     });
-    if constexpr (kHasGain) amplify(weights, tangents, sums);
+    if constexpr (kHasGain) amplify(weights, tangents, sums...);
     tangents.for_each([&](float& x, int group, int half, int odd) {
-      if (!odd) return;
+      if (!kSumsRounded || !odd) return;
       const float2 rounded = as_multiplied(tangents.at(group, half, 0), x);
       rounded_sum_[half] += rounded.x + rounded.y;
     });
@@ -41,12 +44,16 @@ class SoftmaxTangent {
 
   JAX_GQA_INLINE float unit(int half) const { return kHasGain ? 1 / gain_[half] : 1; }
 
-  // The whole wave must call these. The second is lse' - mean, as the product with V rounded it.
+  // The whole wave must call these.
+  JAX_GQA_INLINE float rounded_sum(int half) const { return quad_sum(rounded_sum_[half]); }
   JAX_GQA_INLINE float lse_tangent(int half, float sink_weight, float sink_tangent) const {
-    return quad_sum(lse_tangent_[half]) + sink_weight * sink_tangent;
+    return quad_sum(lse_tangent_[half]) * tangent_unit_ + sink_weight * sink_tangent;
   }
-  JAX_GQA_INLINE float factor_of_output(int half, float sink_weight, float sink_tangent) const {
-    return quad_sum(rounded_sum_[half]) * unit(half) + sink_weight * (sink_tangent - mean_[half]);
+
+  // lse' - mean, from the sum of P (S' - mean) as the product with V rounded it.
+  JAX_GQA_INLINE float factor_of_output(int half, float rounded_sum, float sink_weight,
+                                        float sink_tangent) const {
+    return rounded_sum * unit(half) + sink_weight * (sink_tangent - mean_[half]);
   }
 
  private:
@@ -58,7 +65,8 @@ class SoftmaxTangent {
   static constexpr bool kHasGain = !kFloat32 && !kBfloat16;
 
   // A row's gain is a power of two, and falls so that its largest operand so far stays in range.
-  JAX_GQA_INLINE void amplify(Scores& weights, Scores& tangents, Fragment<kValueDim>& sums) {
+  template <class... Sums>
+  JAX_GQA_INLINE void amplify(Scores& weights, Scores& tangents, Sums&... sums) {
     float largest[kLaneRows] = {}, falls[kLaneRows];
     tangents.for_each([&](float& x, int group, int half, int odd) {
       largest[half] = fmaxf(largest[half], fmaxf(fabsf(x), weights.at(group, half, odd)));
@@ -71,7 +79,7 @@ class SoftmaxTangent {
       gain_[half] *= falls[half];
       rounded_sum_[half] *= falls[half];
     }
-    if (any_lane(fminf(falls[0], falls[kLaneRows - 1]) < 1)) sums.scale_rows(falls);
+    if (any_lane(fminf(falls[0], falls[kLaneRows - 1]) < 1)) (sums.scale_rows(falls), ...);
     weights.scale_rows(gain_);
     tangents.scale_rows(gain_);
   }
@@ -84,10 +92,11 @@ class SoftmaxTangent {
       const float weight = weight_[half] + quad_sum(sums[half]), sum = quad_sum(lse_tangent_[half]);
       if (weight_[half] >= kNegligible) continue;
       weight_[half] = weight;
-      mean_[half] = weight > 0x1p-100f ? sum * fast_reciprocal(weight) : 0;
+      mean_[half] = weight > 0x1p-100f ? sum * tangent_unit_ * fast_reciprocal(weight) : 0;
     }
   }
 
+  float tangent_unit_;
   float weight_[kLaneRows] = {}, mean_[kLaneRows] = {};  // of the first keys
   float gain_[kLaneRows];
   float lse_tangent_[kLaneRows] = {}, rounded_sum_[kLaneRows] = {};  // this thread's part

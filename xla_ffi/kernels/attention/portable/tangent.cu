@@ -17,7 +17,7 @@ struct TangentShared {
 // `sums` are those of the value channels from `first` on.
 JAX_GQA_INLINE void write_results(const TangentParams& params, const Work& work, int member,
                                   int first, int query, const QueryTerms& terms,
-                                  const SoftmaxTangent& softmax, Fragment<kValueDim>& sums,
+                                  const SoftmaxTangent<>& softmax, Fragment<kValueDim>& sums,
                                   int half) {
   const Problem& problem = params.problem;
   const bool sees_keys = terms.offset != minus_infinity(), exists = query < problem.queries;
@@ -25,7 +25,8 @@ JAX_GQA_INLINE void write_results(const TangentParams& params, const Work& work,
   const float sink_weight = kSinks ? weight_of(__ldg(params.sinks + head), terms) : 0;
   const float sink_tangent = kSinks ? __ldg(params.sink_tangents + head) : 0;
   const float lse_tangent = softmax.lse_tangent(half, sink_weight, sink_tangent);
-  const float factor = softmax.factor_of_output(half, sink_weight, sink_tangent);
+  const float factor =
+      softmax.factor_of_output(half, softmax.rounded_sum(half), sink_weight, sink_tangent);
   if (exists && first == 0 && leads_quad()) {
     params.lse_tangent[work.flat_query(member, query)] = sees_keys ? lse_tangent : 0;
   }
@@ -67,7 +68,10 @@ jax_gqa_portable_tangent(JAX_GQA_PARAMS TangentParams params) {
     const int query = smaller(work.row(square, half), problem.queries - 1);
     terms[square][half] = terms_of(work, work.flat_query(member, query), 0);
   }
-  SoftmaxTangent softmaxes[kSquares];
+  SoftmaxTangent<> softmaxes[kSquares];
+  JAX_GQA_UNROLL
+  for (auto& softmax : softmaxes)
+    softmax = SoftmaxTangent<>(ScoreMod(problem, work.flat_kv_head).tangent_unit());
   Fragment<kValueDim> sums[kSquares] = {};
 
   const auto load = [&](TangentStage& stage, Step step) {
@@ -96,7 +100,7 @@ jax_gqa_portable_tangent(JAX_GQA_PARAMS TangentParams params) {
       scores.for_each([&](float& x, int, int half, int) {
         x = weight_of(x, hooks.score_mod, terms[square][half]);
       });
-      softmaxes[square].apply(scores, own, sums[square]);
+      softmaxes[square].apply(scores, own, /*may_be_hidden=*/true, sums[square]);
       scores.for_each([&](float& weight, int group, int half, int odd) {
         if (!stage.kept.keeps(work.wave_row + 16 * square, group, half, odd))
           weight = own.at(group, half, odd) = 0;

@@ -23,6 +23,8 @@ struct TangentShared {
   Pair<kKeyTile, kHeadDim> keys[kKeyStages];
   Pair<kKeyTile, kValueDim> values[kKeyStages];
 
+  Ones ones;
+
   TileScheduler scheduler;
   Barrier landed;
   Pipeline<kQueryStages> query_pipe;          // one step for each tile
@@ -133,24 +135,31 @@ class TangentConsumer {
   }
 
  private:
+  // Every instruction on a score holds up the tensor cores, so those sum the rounded P S' too.
+  using Softmax = SoftmaxTangent</*kSumsRounded=*/false>;
   using Rows = PackedFragment<kValueDim>;
   using QueryTile = SharedTile<kQueryTile, kHeadDim>;
   static constexpr bool kHoldsAll = kHeldChannels == 2 * kHeadDim;
   static constexpr int kHeldQueries = smaller(kHeldChannels, kHeadDim);  // two products read them
+  // Up to this, a row's maximum folds into its offset, whose rounding lse' does not yet show.
+  static constexpr float kLargestFolded = 32;
 
   JAX_GQA_INLINE void enter_tile(const Work& work, u32 tile) {
     blocks_ = BlockIterator(problem_, params_.mods, work);
     within_bounds_ = work.blocks_within_bounds(warp_row_);
-    softmax_ = {};
+    softmax_ = Softmax(ScoreMod(problem_, work.flat_kv_head).tangent_unit());
     sums_.clear();
+    rounded_sums_.clear();
     JAX_GQA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const i64 row = flat_row(work, half);
       const float row_max = __ldg(problem_.row_max + row), log_sum = __ldg(problem_.log_sum + row);
       const bool sees_keys = row_max != minus_infinity();
-      shift_[half] = sees_keys ? row_max : 0;
-      offset_[half] = sees_keys ? -log_sum * kLog2E : minus_infinity();
+      shift_[half] = sees_keys && fabsf(row_max) > kLargestFolded ? row_max : 0;
+      offset_[half] =
+          sees_keys ? fmaf(shift_[half] - row_max, kLog2E, -log_sum * kLog2E) : minus_infinity();
     }
+    shifts_ = any_lane(shift_[0] != 0 || shift_[1] != 0);
     const auto& pair = shared_.queries[shared_.query_pipe.wait(tile)];
     queries_.take(pair.primal, group_row_);
     query_tangents_.take(pair.tangent, group_row_);
@@ -165,8 +174,14 @@ class TangentConsumer {
     return work.sequence(problem_).flat_query(work.flat_head, row);
   }
 
-  JAX_GQA_INLINE float weight_of(float score, int half) const {
-    return fast_exp2(fmaf(score - shift_[half], kLog2E, offset_[half]));
+  // Scores, in multiples of `unit`, to the weights that the forward pass gave them.
+  JAX_GQA_INLINE void recompute_softmax(Scores& scores, float unit) const {
+    if (shifts_) {
+      scores.for_each([&](float& x, int, int half, int) { x = __fmul_rn(x, unit) - shift_[half]; });
+    }
+    const float factor = shifts_ ? kLog2E : unit * kLog2E;
+    scores.for_each(
+        [&](float& x, int, int half, int) { x = fast_exp2(fmaf(x, factor, offset_[half])); });
   }
 
   // A step's weights meet their values in the next one.
@@ -185,18 +200,17 @@ class TangentConsumer {
 
     const ScoreHooks hooks(problem_, params_.mods, tile, of_mod);
     const BlockFlags block = blocks_.flags(within_bounds_);
-    finish_products<kIsFirst ? 0 : 2>(scores, tangents);
+    finish_products<kIsFirst ? 0 : 3>(scores, tangents);
     shared_.key_pipe.release(step_);
     hooks.score_mod.cap(scores, tangents, params_.score_mod_tangents, work.flat_kv_head);
     hooks.add_bias_and_terms(scores);
     hooks.add_tangents(tangents, params_.score_mod_tangents);
     hooks.user.apply(scores, tangents);
     hooks.mask.apply(scores, block);
-    scores.for_each([&](float& x, int, int half, int) {
-      x = weight_of(kHasScoreMod ? x : __fmul_rn(x, hooks.score_mod.unit()), half);
-    });
+    recompute_softmax(scores, hooks.score_mod.unit());
     if constexpr (!kIsFirst) finish_sums();
-    softmax_.apply(scores, tangents, sums_, kBias || kHasScoreMod || !hooks.mask.is_full(block));
+    softmax_.apply(scores, tangents, kBias || kHasScoreMod || !hooks.mask.is_full(block), sums_,
+                   rounded_sums_);
     weights_ = packed(scores);
     weighted_tangents_ = packed(tangents);
     ++step_;
@@ -204,13 +218,15 @@ class TangentConsumer {
 
   JAX_GQA_INLINE void start_sums() {
     const auto& values = shared_.values[shared_.value_pipe.wait(step_ - 1)];
-    pin(weights_);
-    start_adding_product(sums_, weighted_tangents_, values.primal.over_rows());
+    pin(weights_), pin(sums_);
+    start_adding_sums(rounded_sums_, weighted_tangents_, shared_.ones);
+    start_wgmma_group<kKeyTile, /*kAdd=*/true>(sums_, weighted_tangents_,
+                                               values.primal.over_rows());
     start_wgmma_group<kKeyTile, /*kAdd=*/true>(sums_, weights_, values.tangent.over_rows());
   }
 
   JAX_GQA_INLINE void finish_sums() {
-    finish_products<0>(sums_, weights_, weighted_tangents_);
+    finish_products<0>(sums_, rounded_sums_, weights_, weighted_tangents_);
     shared_.value_pipe.release(step_ - 1);
   }
 
@@ -231,9 +247,12 @@ class TangentConsumer {
     JAX_GQA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const bool sees_keys = offset_[half] != minus_infinity();
-      const float sink_weight = kSinks ? weight_of(sink, half) : 0, unit = softmax_.unit(half);
+      const float sink_weight =
+          kSinks ? fast_exp2(fmaf(sink - shift_[half], kLog2E, offset_[half])) : 0;
+      const float unit = softmax_.unit(half);
       const float lse_tangent = softmax_.lse_tangent(half, sink_weight, sink_tangent);
-      const float factor = softmax_.factor_of_output(half, sink_weight, sink_tangent);
+      const float factor =
+          softmax_.factor_of_output(half, rounded_sums_.at(0, half, 0), sink_weight, sink_tangent);
       if (fragment_row(half) < rows && leads_quad()) {
         params_.lse_tangent[flat_row(work, half)] = sees_keys ? lse_tangent : 0;
       }
@@ -263,15 +282,18 @@ class TangentConsumer {
   Range within_bounds_;
 
   float shift_[2], offset_[2];  // of a row's exponents
-  SoftmaxTangent softmax_;
+  bool shifts_;
+  Softmax softmax_;
   PackedFragment<kKeyTile> weights_, weighted_tangents_;
   Fragment<kValueDim> sums_;
+  RowSums rounded_sums_;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     jax_gqa_tangent(const __grid_constant__ TangentParams params) {
   TangentShared& shared = shared_memory<TangentShared>();
   if (threadIdx.x == 0) shared.init_barriers();
+  shared.ones.fill_as_block();
   publish_barriers();
 
   const int role = warpgroup(), warp = warp_in_group();
