@@ -239,14 +239,17 @@ def _forward_candidates(
         held = min(spare // 8 * 32, variant.head_dim) * _holds_queries(variant)  # 4 to a register
         if variant.cache_type or (variant.low_bits and (group or variant.traced_dropout)):
             held = min(held, 64)  # more would spill
-        for query_stages, key_stages in ((3, 4), (3, 3), (2, 3), (3, 2), (2, 2), (1, 2)):
+        stages = [(3, 4, 2), (3, 3, 2), (2, 3, 2), (3, 2, 2), (2, 2, 2), (1, 2, 2)]
+        if group and held == variant.head_dim:  # the queries' buffer is then free at once
+            stages = [(1, 4, 2), (1, 3, 2), (1, 2, 2)]
+        for query_stages, key_stages, bias_stages in [(2, 3, 4)] * copies_bias + stages:
             yield ForwardTraits(
                 variant=variant,
                 query_tile=query_tile,
                 key_tile=key_tile,
                 query_stages=query_stages,
                 key_stages=key_stages,
-                bias_stages=2 if copies_bias else 0,
+                bias_stages=bias_stages * copies_bias,
                 held_channels=held,
                 consumer_registers=consumer,
                 producer_registers=producer,
@@ -348,7 +351,9 @@ def _splits_keys(call: Call, variant: Variant) -> bool:
     if call.kind != "forward" or variant.dropout or variant.max_logit or _keys(call) < _LONG_KEYS:
         return False
     heads = _packed_heads(variant, group)
-    own, packed = group * -(-queries // 128), group // heads * -(-queries // (128 // heads))
+    tile = forward(variant, None, queries).query_tile
+    own = group * -(-queries // tile) * tile // 128  # in tiles of 128 rows
+    packed = group // heads * -(-queries // (128 // heads))
     kv_heads = math.prod(size for size in leading if isinstance(size, int))
     are_few = max(kv_heads // jax.device_count(), 1) * packed < _PLENTY_OF_TILES
     may_split = are_few and _keys(call) >= 4 * queries and not variant.batch_invariant
@@ -359,7 +364,7 @@ def _may_lack_work(call: Call, traits: Traits) -> bool:
     """Whether a device may get few tiles of keys. Only the handler sees a device's own shapes."""
     *leading, keys, _ = call.operands.key.shape
     heads = math.prod(size for size in leading if isinstance(size, int))
-    return max(heads // jax.device_count(), 1) * keys < _PLENTY_OF_TILES * traits.key_tile
+    return max(heads // jax.device_count(), 1) * keys < 2 * _PLENTY_OF_TILES * traits.key_tile
 
 
 def _skips_by_head(call: Call, traits: Traits) -> bool:

@@ -13,13 +13,20 @@ enum BackwardKernel { kMain, kPrepare, kFinish };
 // An item of the backward pass takes a whole group of heads, unless that would leave too few items
 // to keep every multiprocessor busy.
 int heads_per_item(int group, i64 key_tiles, i64 query_tiles, int multiprocessors) {
-  if (key_tiles >= 2 * multiprocessors) return group;
+  constexpr i64 kStepsOfLongItem = 128, kStepsOfShortItem = 16;
+  const i64 idle =
+      divide_up(key_tiles, multiprocessors) * multiprocessors - key_tiles;  // in the last wave
+  const bool ends_badly = idle > key_tiles / 6 && group * query_tiles >= kStepsOfLongItem;
+  if (key_tiles >= 2 * multiprocessors && !ends_badly) return group;
   const auto heads_for = [&](i64 items_each) {
     return divide_up(group, divide_up(items_each * multiprocessors, key_tiles));
   };
   // Three items for each are needed. Eight allow several sections, and pay while items stay long.
-  constexpr i64 kStepsOfLongItem = 128;
-  return std::clamp(divide_up(kStepsOfLongItem, query_tiles), heads_for(8), heads_for(3));
+  const i64 heads =
+      std::clamp(divide_up(kStepsOfLongItem, query_tiles), heads_for(8), heads_for(3));
+  // Short items would spend their time adding up dK and dV, so they only fill one wave.
+  const i64 for_one_wave = divide_up(group, std::max<i64>(multiprocessors / key_tiles, 1));
+  return heads * query_tiles < kStepsOfShortItem ? for_one_wave : heads;
 }
 
 // No order of steps keeps running blocks together under a scattered mask, so L2 must hold all of

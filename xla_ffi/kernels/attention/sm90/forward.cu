@@ -21,7 +21,7 @@ class ForwardConsumer {
         warp_row_(64 * index + 16 * warp_in_group()) {}
 
   JAX_GQA_INLINE void run() {
-    if constexpr (kQueryStages == 1) {
+    if constexpr (kQueryStages == 1 && !kFreesQueries) {
       // The next queries cannot arrive until this output has left, so tiles do not overlap.
       for (; shared_.scheduler.wait(tile_); ++tile_) {
         first_step();
@@ -44,6 +44,8 @@ class ForwardConsumer {
   using Softmax = OnlineSoftmax</*kSumsRounded=*/false>;
   // Those sums count the weights that dropout drops, so its mask must wait for them.
   static constexpr bool kDropsLate = kLowBits && kDropout;
+  // Such results leave from registers, so the next queries may arrive as soon as these are held.
+  static constexpr bool kFreesQueries = kSplitsKeys && kHeldChannels == kHeadDim;
   static constexpr bool kSumsWithOutput = kLowBits && !kDropout && kValueDim == 64;
 
   struct Normaliser {
@@ -130,7 +132,13 @@ class ForwardConsumer {
     within_bounds_ = work.blocks_within_bounds(warp_row_);
     softmax_ = {};
     queries_.take(shared_.rows[shared_.row_pipe.wait(tile_)].queries, group_row_);
+    if constexpr (kFreesQueries) release_queries(tile_);
     evaluate_mask_mod();
+  }
+
+  JAX_GQA_INLINE void release_queries(u32 tile) {
+    complete_shared_loads();
+    shared_.row_pipe.release(tile);
   }
 
   JAX_GQA_INLINE WarpTile warp_tile() const {
@@ -314,8 +322,7 @@ class ForwardConsumer {
 
   JAX_GQA_INLINE void write_output(u32 tile, const Softmax& state) {
     write_split(params_, shared_.scheduler[tile], warp_row_, state, output_, rounded_sums_);
-    complete_shared_loads();
-    shared_.row_pipe.release(tile);
+    if constexpr (!kFreesQueries) release_queries(tile);
   }
 
   const ForwardParams& params_;
