@@ -56,6 +56,7 @@ class Traits:
     producer_registers: int = 40
     section_megabytes: int = 0  # how much of L2 the heads that run together may fill
     batch_is_minor: bool = False  # in the order of the work
+    ones_follow_values: bool = False  # in each stage, so that P V also sums the weights
     splits_keys: bool = False
     packed_heads: int = 1  # of a group, in one tile; more only if it splits keys
 
@@ -126,7 +127,8 @@ class ForwardTraits(Traits):
         queries = _tile_bytes(self.query_tile, max(self.variant.head_dim, self.variant.value_dim))
         keys = self._pair_bytes(self.key_tile)
         masks = self.variant.dropout * self.dropout_stages * self.query_tile * self.key_tile
-        ones = self.variant.low_bits * _tile_bytes(16, 64)
+        ones = _tile_bytes(16 + self.ones_follow_values * self.key_stages * self.key_tile, 64)
+        ones *= self.variant.low_bits
         sizes = (self.variant.head_dim, self.variant.value_dim) if self.variant.cache_type else ()
         quantized = sum(_tile_bytes(self.key_tile, x // 2) + 4 * self.key_tile for x in sizes)
         return self.query_stages * queries + self.key_stages * keys + masks + ones + quantized
@@ -177,7 +179,7 @@ class TangentTraits(Traits):
 
     def _buffer_bytes(self) -> int:
         queries = self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
-        ones = _tile_bytes(16, 64)
+        ones = _tile_bytes(16 + self.ones_follow_values * self.key_stages * self.key_tile, 64)
         return 2 * (queries + self.key_stages * self._pair_bytes(self.key_tile)) + ones
 
 
@@ -219,7 +221,11 @@ def _forward_candidates(
 ) -> Iterator[ForwardTraits]:
     featured = variant.has_score_features
     query_tile, consumer, producer, assistant = 128, 232, 40, 56
-    has_room_for_three = variant.head_dim <= 64 and not (featured or group or variant.max_logit)
+    # A bias that TMA copies takes few registers, and is bound by L2, which a taller tile spares.
+    others = dataclasses.replace(variant, bias=gpu.FloatType.NONE)
+    is_light = variant.copyable_bias and not (others.has_score_features or variant.tiles)
+    has_room_for_three = variant.head_dim <= 64 and (is_light or not featured)
+    has_room_for_three &= not (group or variant.max_logit)
     if variant.dropout:
         consumer, producer, assistant = (216, 40, 40) if featured else (216, 24, 56)
     elif variant.cache_type:
@@ -242,7 +248,9 @@ def _forward_candidates(
         stages = [(3, 4, 2), (3, 3, 2), (2, 3, 2), (3, 2, 2), (2, 2, 2), (1, 2, 2)]
         if group and held == variant.head_dim:  # the queries' buffer is then free at once
             stages = [(1, 4, 2), (1, 3, 2), (1, 2, 2)]
-        for query_stages, key_stages, bias_stages in [(2, 3, 4)] * copies_bias + stages:
+        if copies_bias and variant.head_dim <= 64:
+            stages.insert(0, (2, 3, 4 if query_tile == 128 else 3))
+        for query_stages, key_stages, bias_stages in stages:
             yield ForwardTraits(
                 variant=variant,
                 query_tile=query_tile,
@@ -330,6 +338,7 @@ def tangent(variant: Variant) -> TangentTraits:
             query_stages=query_stages,
             key_stages=key_stages,
             held_channels=held * _has_spare_registers(variant),
+            ones_follow_values=variant.value_dim == 128,
             section_megabytes=8,  # the handler counts no tangents
         )
         for query_stages, key_stages in ((2, 4), (1, 2))
@@ -352,19 +361,20 @@ def _splits_keys(call: Call, variant: Variant) -> bool:
         return False
     heads = _packed_heads(variant, group)
     tile = forward(variant, None, queries).query_tile
-    own = group * -(-queries // tile) * tile // 128  # in tiles of 128 rows
-    packed = group // heads * -(-queries // (128 // heads))
+    own, packed = group * -(-queries // tile), group // heads * -(-queries // (128 // heads))
     kv_heads = math.prod(size for size in leading if isinstance(size, int))
-    are_few = max(kv_heads // jax.device_count(), 1) * packed < _PLENTY_OF_TILES
+    kv_heads = max(kv_heads // jax.device_count(), 1)
+    # Three consumers are so much faster that one tile for each multiprocessor is enough.
+    are_few = kv_heads * (packed if tile == 128 else 2 * own) < _PLENTY_OF_TILES
     may_split = are_few and _keys(call) >= 4 * queries and not variant.batch_invariant
-    return may_split or 4 * packed <= 3 * own
+    return may_split or 4 * packed * 128 <= 3 * own * tile
 
 
 def _may_lack_work(call: Call, traits: Traits) -> bool:
     """Whether a device may get few tiles of keys. Only the handler sees a device's own shapes."""
     *leading, keys, _ = call.operands.key.shape
     heads = math.prod(size for size in leading if isinstance(size, int))
-    return max(heads // jax.device_count(), 1) * keys < 2 * _PLENTY_OF_TILES * traits.key_tile
+    return max(heads // jax.device_count(), 1) * keys < _PLENTY_OF_TILES * traits.key_tile
 
 
 def _skips_by_head(call: Call, traits: Traits) -> bool:

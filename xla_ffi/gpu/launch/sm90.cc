@@ -14,10 +14,7 @@ enum BackwardKernel { kMain, kPrepare, kFinish };
 // to keep every multiprocessor busy.
 int heads_per_item(int group, i64 key_tiles, i64 query_tiles, int multiprocessors) {
   constexpr i64 kStepsOfLongItem = 128, kStepsOfShortItem = 16;
-  const i64 idle =
-      divide_up(key_tiles, multiprocessors) * multiprocessors - key_tiles;  // in the last wave
-  const bool ends_badly = idle > key_tiles / 6 && group * query_tiles >= kStepsOfLongItem;
-  if (key_tiles >= 2 * multiprocessors && !ends_badly) return group;
+  if (key_tiles >= 2 * multiprocessors) return group;
   const auto heads_for = [&](i64 items_each) {
     return divide_up(group, divide_up(items_each * multiprocessors, key_tiles));
   };

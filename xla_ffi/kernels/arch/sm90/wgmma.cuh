@@ -24,6 +24,7 @@ struct Wgmma;
 #define JAX_GQA_RESULT_96(d) JAX_GQA_RESULT_80(d), JAX_GQA_8(d, 40)
 #define JAX_GQA_RESULT_112(d) JAX_GQA_RESULT_96(d), JAX_GQA_8(d, 48)
 #define JAX_GQA_RESULT_128(d) JAX_GQA_RESULT_64(d), JAX_GQA_32(d, 32)
+#define JAX_GQA_RESULT_136(d) JAX_GQA_RESULT_128(d), JAX_GQA_RESULT_8(last)
 #define JAX_GQA_RESULT_192(d) JAX_GQA_RESULT_128(d), JAX_GQA_32(d, 64)
 #define JAX_GQA_RESULT_256(d) JAX_GQA_RESULT_192(d), JAX_GQA_32(d, 96)
 #define JAX_GQA_NAMES_8 "%0,%1,%2,%3"
@@ -35,8 +36,9 @@ struct Wgmma;
 #define JAX_GQA_NAMES_96 JAX_GQA_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define JAX_GQA_NAMES_112 JAX_GQA_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define JAX_GQA_NAMES_128 JAX_GQA_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define JAX_GQA_NAMES_192 JAX_GQA_NAMES_128 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+#define JAX_GQA_NAMES_136 JAX_GQA_NAMES_128 ",%64,%65,%66,%67"
+#define JAX_GQA_NAMES_192 JAX_GQA_NAMES_136 \
+  ",%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define JAX_GQA_NAMES_256 JAX_GQA_NAMES_192 \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
@@ -76,14 +78,17 @@ JAX_GQA_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 JAX_GQA_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 JAX_GQA_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
-// Its last eight columns are summed apart from the first 64.
-template <>
-struct Wgmma<72> {
-  JAX_GQA_INLINE static void add(float* result, float* last, const u32* left, u64 transposed_right) {
-    JAX_GQA_WGMMA(72, "{%36,%37,%38,%39}, %40, 1, 1, 1, 1", "r"(left[0]), "r"(left[1]),
-                  "r"(left[2]), "r"(left[3]), "l"(transposed_right));
-  }
-};
+// The last eight columns of these are summed apart from the others.
+#define JAX_GQA_DEFINE_WGMMA_WITH_LAST(N, operands) \
+  template <> struct Wgmma<N> { \
+    JAX_GQA_INLINE static void add(float* result, float* last, const u32* left, u64 right) { \
+      JAX_GQA_WGMMA(N, operands ", 1, 1, 1, 1", "r"(left[0]), "r"(left[1]), "r"(left[2]), \
+                    "r"(left[3]), "l"(right)); \
+    } \
+  };
+
+JAX_GQA_DEFINE_WGMMA_WITH_LAST(72, "{%36,%37,%38,%39}, %40")
+JAX_GQA_DEFINE_WGMMA_WITH_LAST(136, "{%68,%69,%70,%71}, %72")
 // clang-format on
 
 template <bool kAdd, int kColumns, int kChunkBytes, bool kTransposed, int kEightRowBytes,
@@ -198,6 +203,21 @@ class alignas(1024) Ones {
   uint4 units_[kUnits];
 };
 
+// With `kHasOnes`, a Tile of 128 channels that a third chunk follows, which is all ones.
+template <class Tile, bool kHasOnes>
+struct TileAndOnes : Tile {
+  JAX_GQA_INLINE void fill_ones_as_block() {}
+};
+
+template <class Tile>
+struct TileAndOnes<Tile, true> : Tile {
+  Ones ones[Tile::kRowCount / 16];
+
+  JAX_GQA_INLINE void fill_ones_as_block() {
+    for (Ones& rows : ones) rows.fill_as_block();
+  }
+};
+
 template <int kDepth>
 JAX_GQA_INLINE void start_adding_sums(RowSums& sums, PackedFragment<kDepth>& left,
                                       const Ones& ones) {
@@ -211,20 +231,21 @@ JAX_GQA_INLINE void start_adding_sums(RowSums& sums, PackedFragment<kDepth>& lef
   commit_group();
 }
 
-// The same with result += left @ right, in one instruction for each slice.
+// The same with result += left @ right, in one instruction for each slice. With 128 columns,
+// `right` must be that of a TileAndOnes.
 template <int kColumns, int kDepth, class Right>
 JAX_GQA_INLINE void start_adding_product_and_sums(Fragment<kColumns>& result, RowSums& sums,
                                                   PackedFragment<kDepth>& left, Right right,
                                                   const Ones& ones) {
-  static_assert(kColumns == 64);
   pin(result);
   pin(sums);
   pin(left);
   begin_group();
   JAX_GQA_UNROLL
   for (int slice = 0; slice < kDepth / 16; ++slice) {
-    Wgmma<72>::add(result.values, sums.values, &left.words[4 * slice],
-                   ones.descriptor_beside(right, slice));
+    Wgmma<kColumns + 8>::add(
+        result.values, sums.values, &left.words[4 * slice],
+        kColumns == 64 ? ones.descriptor_beside(right, slice) : right.descriptor(slice));
   }
   commit_group();
 }

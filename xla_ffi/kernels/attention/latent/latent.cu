@@ -76,8 +76,9 @@ class ScoreWarpgroup {
     const bool has_rows = uniform(16 * warp_in_group() < split.rows.count);
 #pragma unroll 1
     for (int block = first; block < end; ++block, ++step_) {
-      // The last block's P V follows this Q K^T, unless it would then wait for these keys.
-      const bool keys_are_late = !shared_.key_pipe.full.is_complete(step_);
+      // The last block's P V follows this Q K^T. With few rows, which are bound by memory, it does
+      // not wait for these keys.
+      const bool keys_are_late = kTeamSize == 1 && !shared_.key_pipe.full.is_complete(step_);
       if (block > first && keys_are_late) pass_turn();
       Scores scores;
       start_scores(scores);

@@ -40,9 +40,9 @@ class QuantizedTile {
   }
 
   // A whole warpgroup fills the step's stage. A thread keeps to one row.
-  template <int kStages>
-  JAX_GQA_INLINE void dequantize(Bytes& bytes, SharedTile<kKeyTile, kChannels> (&stages)[kStages],
-                                 Pipeline<kStages>& pipe, u32 step) {
+  template <class Tile, int kStages>
+  JAX_GQA_INLINE void dequantize(Bytes& bytes, Tile (&stages)[kStages], Pipeline<kStages>& pipe,
+                                 u32 step) {
     constexpr int kSharers = kWarpgroupThreads / kKeyTile;
     const int thread = threadIdx.x % kWarpgroupThreads, row = thread % kKeyTile;
     auto& tile = stages[pipe.acquire(step)];

@@ -46,7 +46,8 @@ class ForwardConsumer {
   static constexpr bool kDropsLate = kLowBits && kDropout;
   // Such results leave from registers, so the next queries may arrive as soon as these are held.
   static constexpr bool kFreesQueries = kSplitsKeys && kHeldChannels == kHeadDim;
-  static constexpr bool kSumsWithOutput = kLowBits && !kDropout && kValueDim == 64;
+  static constexpr bool kSumsWithOutput =
+      kLowBits && !kDropout && (kValueDim == 64 || kOnesFollowValues);
 
   struct Normaliser {
     float factors[2];       // 0 for a row that saw no key
@@ -351,6 +352,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     prefetch_map(params.query_map), prefetch_map(params.key_map), prefetch_map(params.value_map);
   }
   if constexpr (kLowBits) shared.ones[0].fill_as_block();
+  for (auto& stage : shared.values) stage.fill_ones_as_block();
   if constexpr (kPackedHeads * kRowTokens < kQueryTile) shared.clear_spare_rows();
   publish_barriers();
 

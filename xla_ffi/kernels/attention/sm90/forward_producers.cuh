@@ -29,7 +29,7 @@ struct ForwardShared {
     SharedTile<kQueryTile, kValueDim> outputs;
   } rows[kQueryStages];
   SharedTile<kKeyTile, kHeadDim> keys[kKeyStages];
-  SharedTile<kKeyTile, kValueDim> values[kKeyStages];
+  TileAndOnes<SharedTile<kKeyTile, kValueDim>, kOnesFollowValues> values[kKeyStages];
   union {  // a cache has no bias, and an empty member would cost the next its alignment
     BiasTiles::Stages bias_stages;
     QuantizedBytes bytes;

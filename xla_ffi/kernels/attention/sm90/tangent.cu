@@ -14,14 +14,15 @@ namespace jax_gqa::sm90 {
 constexpr int kConsumers = kQueryTile / 64, kConsumerWarps = 4 * kConsumers;
 
 struct TangentShared {
-  template <int kRows, int kChannels>
+  template <int kRows, int kChannels, bool kHasOnes = false>
   struct Pair {
-    SharedTile<kRows, kChannels> primal, tangent;
+    TileAndOnes<SharedTile<kRows, kChannels>, kHasOnes> primal;
+    SharedTile<kRows, kChannels> tangent;
   };
 
   Pair<kQueryTile, kHeadDim> queries[kQueryStages];
   Pair<kKeyTile, kHeadDim> keys[kKeyStages];
-  Pair<kKeyTile, kValueDim> values[kKeyStages];
+  Pair<kKeyTile, kValueDim, kOnesFollowValues> values[kKeyStages];
 
   Ones ones;
 
@@ -200,7 +201,7 @@ class TangentConsumer {
 
     const ScoreHooks hooks(problem_, params_.mods, tile, of_mod);
     const BlockFlags block = blocks_.flags(within_bounds_);
-    finish_products<kIsFirst ? 0 : 3>(scores, tangents);
+    finish_products<kIsFirst ? 0 : kOnesFollowValues ? 2 : 3>(scores, tangents);
     shared_.key_pipe.release(step_);
     hooks.score_mod.cap(scores, tangents, params_.score_mod_tangents, work.flat_kv_head);
     hooks.add_bias_and_terms(scores);
@@ -219,9 +220,14 @@ class TangentConsumer {
   JAX_GQA_INLINE void start_sums() {
     const auto& values = shared_.values[shared_.value_pipe.wait(step_ - 1)];
     pin(weights_), pin(sums_);
-    start_adding_sums(rounded_sums_, weighted_tangents_, shared_.ones);
-    start_wgmma_group<kKeyTile, /*kAdd=*/true>(sums_, weighted_tangents_,
-                                               values.primal.over_rows());
+    if constexpr (kOnesFollowValues) {
+      start_adding_product_and_sums(sums_, rounded_sums_, weighted_tangents_,
+                                    values.primal.over_rows(), shared_.ones);
+    } else {
+      start_adding_sums(rounded_sums_, weighted_tangents_, shared_.ones);
+      start_wgmma_group<kKeyTile, /*kAdd=*/true>(sums_, weighted_tangents_,
+                                                 values.primal.over_rows());
+    }
     start_wgmma_group<kKeyTile, /*kAdd=*/true>(sums_, weights_, values.tangent.over_rows());
   }
 
@@ -294,6 +300,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   TangentShared& shared = shared_memory<TangentShared>();
   if (threadIdx.x == 0) shared.init_barriers();
   shared.ones.fill_as_block();
+  for (auto& stage : shared.values) stage.primal.fill_ones_as_block();
   publish_barriers();
 
   const int role = warpgroup(), warp = warp_in_group();
