@@ -12,7 +12,7 @@
 # make initcheck       the same for reads of global memory that nothing has written
 # make test-sanitized  the C++ under AddressSanitizer and UBSan (needs g++ and libamdhip64-dev)
 # make test-targets    compile for every GPU (needs the compilers that .ci/run installs for it)
-# make test-emulated   the HIP kernels and host code, on the CPU (needs g++ and libamdhip64-dev)
+# make test-emulated   the GPU kernels and host code, on the CPU (needs g++ and libamdhip64-dev)
 # make test-packaging  install from a wheel, an sdist and a git URL (needs a package index)
 # make wheel           manylinux wheels in dist/, for Python 3.11 and later (needs micromamba)
 # make test-wheel      install the wheels in dist/ on each Python, and run their check

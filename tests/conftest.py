@@ -40,7 +40,7 @@ MARKERS = {
     "cross_compiled": "needs JAX's CUDA plugin but no GPU; runs only when -m names it",
     "slow": "starts processes or runs whole programs; runs only when -m names it",
     "toolchains": "needs AMD's compilers and headers, or is slow; runs only when -m names it",
-    "emulated": "runs the HIP kernels on the CPU, with g++; runs only when -m names it",
+    "emulated": "runs the GPU kernels on the CPU, with g++; runs only when -m names it",
     "sanitized": "needs the build of `make test-sanitized`; runs only when -m names it",
 }
 ONLY_WHEN_NAMED = ("large", "slow", "cross_compiled", "toolchains", "emulated", "sanitized")

@@ -44,7 +44,8 @@ def _backend(machine, die):
         return Backend("cpu", dtype, optimised=False), ""
     precision = "highest" if dtype == FLOAT32 and is_precise else None
     backend = Backend("gpu", dtype, optimised=machine == "gpu", precision=precision)
-    return backend, "portable" if is_portable or dtype == FLOAT32 or machine != "gpu" else ""
+    is_amds = machine.startswith("gfx")
+    return backend, "portable" if is_portable or dtype == FLOAT32 or is_amds else ""
 
 
 @functools.cache

@@ -49,18 +49,18 @@ def _bits(kind):
     return width * (2 if kind.endswith("x2") else 1)
 
 
-def _storage(kind):
+def storage(kind):
     if kind == "pred":
         return "bool"
     return kind if re.fullmatch(r"[us]\d+|f32", kind) else f"u{_bits(kind)}"
 
 
 def _read(kind, operand):
-    return f"as<{_storage(kind)}>({operand})"
+    return f"as<{storage(kind)}>({operand})"
 
 
 def _write(kind, operand, value):
-    return f"set({operand}, {_storage(kind)}({value}));"
+    return f"set({operand}, {storage(kind)}({value}));"
 
 
 def _format(kind):
@@ -248,7 +248,7 @@ def _place(name, address, size):
 def _values(name, operands):
     """Declares `values`."""
     kind = name.types[-1]
-    return f"const {_storage(kind)} values[] = {_array(kind, operands)};"
+    return f"const {storage(kind)} values[] = {_array(kind, operands)};"
 
 
 def _reduction(name):
@@ -273,7 +273,7 @@ def _load(name, results, address, policy=None):
     kind, results = name.types[-1], _vector(results)
     place = _place(name, address, len(results) * _bits(kind) // 8)
     code = "poll();" * name.has("acquire", "relaxed", "volatile")
-    code += f"const auto* values = (const {_storage(kind)}*){place};"
+    code += f"const auto* values = (const {storage(kind)}*){place};"
     return code + "".join(f"set({result}, values[{i}]);" for i, result in enumerate(results))
 
 
@@ -290,7 +290,7 @@ def _store(name, address, values, policy=None):
 def _atomic(name, result, address, *operands):
     functions = dict(add="Add", min="Min", max="Max", exch="Exch", cas="CAS", **{"or": "Or"})
     (function,), (kind,) = (functions[x] for x in name.parts if x in functions), name.types
-    place = f"({_storage(kind)}*){_place(name, address, _bits(kind) // 8)}"
+    place = f"({storage(kind)}*){_place(name, address, _bits(kind) // 8)}"
     return f"set({result}, atomic{function}({place}, {_array(kind, list(operands))[1:-1]}));"
 
 

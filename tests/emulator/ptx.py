@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 
 from emulator import instructions
 
@@ -74,65 +73,51 @@ def _instruction(text, loops):
 
 
 @functools.cache
-def _program(text):
-    labels, code = [], []
-    for statement in re.sub(r"\\[nt]", " ", text).split(";"):
-        statement = statement.lstrip("{} ").rstrip()
-        if label := re.match(r"(\w+):(?!:)[\s{]*", statement):
-            labels.append(f"__label__ named_{label[1]};")
+def _body(text):
+    statements = [piece.lstrip("{} ").rstrip() for piece in re.sub(r"\\[nt]", " ", text).split(";")]
+    registers, code, loops = ["u64 named__;"], [], False
+    for statement in statements:
+        if label := re.match(r"(\w+):(?!:)[\s{}]*", statement):
             code.append(f"named_{label[1]}:;")
-            statement = statement[label.end() :].lstrip("} ")
-        if declared := re.match(r"\.reg\s*\.(\w+)\s+(.*)", statement):
+            loops = True
+        rest = statement[label.end() if label else 0 :]
+        if declared := re.match(r"\.reg\s*\.(\w+)\s+(.*)", rest):
             names = ", ".join(f"named_{name} = 0" for name in _items(declared[2]))
-            bits = 32 if declared[1].endswith("x2") else re.sub(r"\D", "", declared[1])
-            code.insert(0, f"{f'u{bits}' if bits else 'bool'} {names};")
-        elif statement:
-            code.append(_instruction(statement, loops=bool(labels)))
-    return " ".join(["{", *labels, "u64 named__;", *code, "}"])
+            registers.append(f"{instructions.storage(declared[1])} {names};")
+        elif rest:
+            code.append(_instruction(rest, loops))
+    return " ".join([*registers, *code])
 
 
-def _statement(template, outputs="", inputs="", clobbers=""):
-    text = "".join(string[1:-1] for string in re.findall(_STRING, template))
-    if not text:
-        return "(void)0"
-    kinds = ["auto&"] * len(_items(outputs)) + ["const auto"] * len(_items(inputs))
-    values = (re.sub(_STRING, "", item, count=1) for item in _items(outputs) + _items(inputs))
-    operands = (
-        f"{kind} operand_{index} = {value};"
-        for index, (kind, value) in enumerate(zip(kinds, values, strict=True))
-    )
-    return f"do {{ {' '.join(operands)} {_qualified(_program(text))} }} while (0)"
-
-
-@functools.cache
-def _qualified(code):
-    """Puts every name that the emulator's headers define in their namespace."""
-    return re.sub(
-        rf"{_STRING}|(?<![\w.:])(?<!->)[A-Za-z_]\w*",
-        lambda name: f"emulator::ptx::{name[0]}" if name[0] in _model_names() else name[0],
-        code,
-    )
-
-
-@functools.cache
-def _model_names():
-    headers = Path(__file__).parent / "native/nvidia"
-    text = "".join(
-        (headers / f"{x}.h").read_text() for x in ("instructions", "numbers", "intrinsics")
-    )
-    declarations = r"^(?:using|struct|enum class) (\w+)|^\w[^(=;{\n]*?(\w+)(?:\(| =|;)"
-    return {"".join(names) for names in re.findall(declarations, text, re.MULTILINE)}
+def _function(index, text, outputs, inputs):
+    count = outputs + inputs
+    types = ", ".join(f"class T{i}" for i in range(count)) or "class = void"
+    operands = ", ".join(f"T{i}{'&' * (i < outputs)} operand_{i}" for i in range(count))
+    attributes = "inline __attribute__((always_inline))"
+    return f"template <{types}> {attributes} void asm_{index}({operands}) {{ {_body(text)} }}"
 
 
 def _without_asm(text):
-    pieces, position = [], 0
+    """Each statement becomes the call of a function, which goes where intrinsics.h has a mark."""
+    pieces, position, functions = [], 0, {}
     while match := _ASM.search(text, position):
         sections, end = _split(text, ":", match.end())
-        sections = (_LINE_MARKER.sub("", section).replace("\n", " ") for section in sections)
-        lines = "\n" * text.count("\n", match.start(), end)
-        pieces += [text[position : match.start()], _statement(*sections), lines]
+        template, outputs, inputs, *_ = (_LINE_MARKER.sub("", x) for x in [*sections, "", ""])
+        template = "".join(string[1:-1] for string in re.findall(_STRING, template))
+        outputs, inputs = _items(outputs), _items(inputs)
+        call = "(void)0"  # an empty statement only steers the compiler
+        if template:
+            index = functions.setdefault((template, len(outputs), len(inputs)), len(functions))
+            values = (re.sub(_STRING, "", item, count=1) for item in outputs + inputs)
+            call = f"emulator::ptx::asm_{index}({', '.join(values)})".replace("\n", " ")
+        pieces += [
+            text[position : match.start()],
+            call,
+            "\n" * text.count("\n", match.start(), end),
+        ]
         position = end
-    return "".join([*pieces, text[position:]])
+    definitions = " ".join(_function(index, *key) for key, index in functions.items())
+    return "".join([*pieces, text[position:]]).replace("EMULATOR_ASM_FUNCTIONS", definitions)
 
 
 def _exported(match):

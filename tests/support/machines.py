@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-EMULATED = ("gfx90a", "gfx942", "gfx950")
+EMULATED = ("sm_90a", "gfx90a", "gfx942", "gfx950")
 
 
 def add_options(parser, *numbers):
@@ -13,7 +13,7 @@ def add_options(parser, *numbers):
         "--on",
         choices=("cpu", "gpu", *EMULATED),
         default="cpu",
-        help="the CPU kernels (the default), an NVIDIA GPU, or an emulated AMD one",
+        help="the CPU kernels (the default), an NVIDIA GPU, or an emulated GPU",
     )
     for name, default, meaning in numbers:
         parser.add_argument(name, type=int, default=default, help=f"{meaning}; default {default}")

@@ -221,6 +221,9 @@ EMULATOR_REDUCTION(or, a | b)
 EMULATOR_REDUCTION(and, (a & b))
 
 }  // namespace intrinsics
+
+EMULATOR_ASM_FUNCTIONS  // which ptx.py fills in
+
 }  // namespace emulator::ptx
 
 using namespace emulator::ptx::intrinsics;
