@@ -33,6 +33,8 @@ _LONG_KEYS = 1024  # fewer do not repay the two more launches that split them
 _MANY_TILES = 32  # of a head's rows, or blocks of its columns
 _MOST_ORDERED = 2**15  # tiles of rows, since sorting them takes quadratic time
 _MOST_SLOTS = 64
+_NARROW_SIZES = (32, 64, 80, 96, 128)
+_MANY_ROWS = 128 * _PLENTY_OF_TILES  # fewer do not repay compiling a kernel for their lengths
 
 
 def _tile_bytes(rows: int, channels: int) -> int:
@@ -53,6 +55,7 @@ class Traits:
     consumer_registers: int = 232
     producer_registers: int = 40
     section_megabytes: int = 0  # how much of L2 the heads that run together may fill
+    batch_is_minor: bool = False  # in the order of the work
     splits_keys: bool = False
     packed_heads: int = 1  # of a group, in one tile; more only if it splits keys
 
@@ -163,6 +166,21 @@ class ScoreGradTraits(Traits):
         )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TangentTraits(Traits):
+    """Its held channels count through the queries and then their tangents."""
+
+    kernel: ClassVar[str] = "tangent"
+    keys_are_rows: ClassVar[bool] = False
+
+    key_stages: int
+
+    def _buffer_bytes(self) -> int:
+        queries = self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
+        ones = _tile_bytes(16, 64)
+        return 2 * (queries + self.key_stages * self._pair_bytes(self.key_tile)) + ones
+
+
 AnyTraits = TypeVar("AnyTraits", bound=Traits)
 
 
@@ -189,19 +207,30 @@ def _packed_heads(variant: Variant, group: int) -> int:
     return max(heads for heads in range(1, 129) if group % heads == 0)
 
 
-def _forward_candidates(variant: Variant, group: int | None) -> Iterator[ForwardTraits]:
+def _least_padded(length: int | None, tiles: tuple[int, ...]) -> int:
+    """The first of the tiles, unless another covers the length with a tenth less."""
+    if length is None:
+        return tiles[0]
+    return min(tiles, key=lambda tile: -(-length // tile) * tile * (1 if tile == tiles[0] else 1.1))
+
+
+def _forward_candidates(
+    variant: Variant, group: int | None, queries: int | None, keys: int | None
+) -> Iterator[ForwardTraits]:
     featured = variant.has_score_features
     query_tile, consumer, producer, assistant = 128, 232, 40, 56
+    has_room_for_three = variant.head_dim <= 64 and not (featured or group or variant.max_logit)
     if variant.dropout:
         consumer, producer, assistant = (216, 40, 40) if featured else (216, 24, 56)
     elif variant.cache_type:
         consumer, producer, assistant = 216, 40, 40
-    elif variant.head_dim == 64 and not (featured or group or variant.max_logit):
+    elif has_room_for_three and _least_padded(queries, (192, 128)) == 192:
         query_tile, consumer, producer = 192, 160, 32
     # Beside wide heads its stages can halve the key tile, and whether it is copyable depends on S.
     is_wide = max(variant.head_dim, variant.value_dim) > 128
     copies_bias = variant.copyable_bias and not (variant.batch_invariant and is_wide)
-    for key_tile in (128, 64):
+    takes_any_tile = not (featured or variant.dropout or variant.tiles)
+    for key_tile in (_least_padded(keys if takes_any_tile else None, (128, 112, 96, 80)), 64):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
         spare = consumer - fragments - 28
         if spare < 0:
@@ -210,14 +239,17 @@ def _forward_candidates(variant: Variant, group: int | None) -> Iterator[Forward
         held = min(spare // 8 * 32, variant.head_dim) * _holds_queries(variant)  # 4 to a register
         if variant.cache_type or (variant.low_bits and (group or variant.traced_dropout)):
             held = min(held, 64)  # more would spill
-        for query_stages, key_stages in ((3, 4), (3, 3), (2, 3), (3, 2), (2, 2), (1, 2)):
+        stages = [(3, 4, 2), (3, 3, 2), (2, 3, 2), (3, 2, 2), (2, 2, 2), (1, 2, 2)]
+        if group and held == variant.head_dim:  # the queries' buffer is then free at once
+            stages = [(1, 4, 2), (1, 3, 2), (1, 2, 2)]
+        for query_stages, key_stages, bias_stages in [(2, 3, 4)] * copies_bias + stages:
             yield ForwardTraits(
                 variant=variant,
                 query_tile=query_tile,
                 key_tile=key_tile,
                 query_stages=query_stages,
                 key_stages=key_stages,
-                bias_stages=2 if copies_bias else 0,
+                bias_stages=bias_stages * copies_bias,
                 held_channels=held,
                 consumer_registers=consumer,
                 producer_registers=producer,
@@ -228,21 +260,23 @@ def _forward_candidates(variant: Variant, group: int | None) -> Iterator[Forward
             )
 
 
-def forward(variant: Variant, group: int | None = None) -> ForwardTraits:
-    """With the size of a `group`, the form that splits keys."""
+def forward(
+    variant: Variant, group: int | None = None, queries: int | None = None, keys: int | None = None
+) -> ForwardTraits:
+    """With the size of a `group`, the form that splits keys. With lengths, tiles that suit them."""
     variant = dataclasses.replace(variant, reproducible=False)
-    return _first_that_fits(_forward_candidates(variant, group))
+    return _first_that_fits(_forward_candidates(variant, group, queries, keys))
 
 
 def _held_key_channels(variant: Variant) -> int:
     """As many as the assembler finds registers for, in the variants that gain by it."""
     narrow = max(variant.head_dim, variant.value_dim) <= 128
-    if not narrow or variant.head_dim == 64 or not _has_spare_registers(variant):
+    if not narrow or variant.head_dim <= 64 or not _has_spare_registers(variant):
         return 0
     return 32 if variant.dropout or variant.reproducible else 48
 
 
-def backward(variant: Variant) -> BackwardTraits:
+def backward(variant: Variant, queries: int | None = None) -> BackwardTraits:
     wide = max(variant.head_dim, variant.value_dim) > 128
     has_busy_producers = any(
         (variant.dropout, variant.segments, variant.reproducible, variant.copyable_bias)
@@ -253,7 +287,7 @@ def backward(variant: Variant) -> BackwardTraits:
     return _first_that_fits(
         BackwardTraits(
             variant=variant,
-            query_tile=128 if variant.head_dim == 64 else 64,
+            query_tile=_least_padded(queries, (128, 64)) if variant.head_dim <= 64 else 64,
             key_tile=64 if wide else 128,
             query_stages=query_stages,
             output_grad_stages=output_grad_stages,
@@ -284,6 +318,24 @@ def score_grad(variant: Variant) -> ScoreGradTraits:
     )
 
 
+def tangent(variant: Variant) -> TangentTraits:
+    """For head sizes up to 128, with no dropout."""
+    variant = dataclasses.replace(variant, reproducible=False, copyable_bias=False)
+    held = variant.head_dim * (2 if variant.head_dim < 128 else 1)
+    return _first_that_fits(
+        TangentTraits(
+            variant=variant,
+            query_tile=128,
+            key_tile=64,
+            query_stages=query_stages,
+            key_stages=key_stages,
+            held_channels=held * _has_spare_registers(variant),
+            section_megabytes=8,  # the handler counts no tangents
+        )
+        for query_stages, key_stages in ((2, 4), (1, 2))
+    )
+
+
 def _keys(call: Call) -> int:
     """Of a cache, as many as a kernel can address for one sequence."""
     table = call.operands.named().get("page_table")
@@ -299,7 +351,9 @@ def _splits_keys(call: Call, variant: Variant) -> bool:
     if call.kind != "forward" or variant.dropout or variant.max_logit or _keys(call) < _LONG_KEYS:
         return False
     heads = _packed_heads(variant, group)
-    own, packed = group * -(-queries // 128), group // heads * -(-queries // (128 // heads))
+    tile = forward(variant, None, queries).query_tile
+    own = group * -(-queries // tile) * tile // 128  # in tiles of 128 rows
+    packed = group // heads * -(-queries // (128 // heads))
     kv_heads = math.prod(size for size in leading if isinstance(size, int))
     are_few = max(kv_heads // jax.device_count(), 1) * packed < _PLENTY_OF_TILES
     may_split = are_few and _keys(call) >= 4 * queries and not variant.batch_invariant
@@ -310,7 +364,7 @@ def _may_lack_work(call: Call, traits: Traits) -> bool:
     """Whether a device may get few tiles of keys. Only the handler sees a device's own shapes."""
     *leading, keys, _ = call.operands.key.shape
     heads = math.prod(size for size in leading if isinstance(size, int))
-    return max(heads // jax.device_count(), 1) * keys < _PLENTY_OF_TILES * traits.key_tile
+    return max(heads // jax.device_count(), 1) * keys < 2 * _PLENTY_OF_TILES * traits.key_tile
 
 
 def _skips_by_head(call: Call, traits: Traits) -> bool:
@@ -432,8 +486,10 @@ def _padded_aux(buffers: Buffers, traits: Traits, queries: int) -> Buffers:
 def serves(call: Call, variant: Variant) -> bool:
     """Whether these kernels take the call, and are the best for it."""
     is_too_wide = max(variant.head_dim, variant.value_dim) > gpu.HOPPER_SIZES[-1]
-    if variant.float32 or variant.latent or is_too_wide or call.kind == "tangent":
+    if variant.float32 or variant.latent or is_too_wide:
         return False
+    if call.kind == "tangent":
+        return max(variant.head_dim, variant.value_dim) <= 128 and not variant.dropout
     sizes = call.operands.key.shape[-1], call.operands.value.shape[-1]
     if variant.cache_type and (variant.batch_invariant or math.gcd(*sizes) % 16):
         return False  # the portable kernels agree with themselves, and decode 8 bits faster
@@ -462,14 +518,31 @@ def serves(call: Call, variant: Variant) -> bool:
     return not (variant.mods and call.kind in ("score_grad", "aux_grad"))
 
 
+def _traits(call: Call, variant: Variant) -> Traits:
+    if _splits_keys(call, variant):
+        return forward(variant, call.rows[-2])
+    if variant.cached or variant.batch_invariant:
+        return forward(variant)
+    queries = keys = None
+    if (size := max(call.operands.key.shape[-1], call.operands.value.shape[-1])) <= 128:
+        size = next(x for x in _NARROW_SIZES if x >= size)
+        variant = dataclasses.replace(variant, head_dim=size, value_dim=size)
+        heads = math.prod(x for x in call.rows[:-1] if isinstance(x, int))
+        if heads * max(call.rows[-1], _keys(call)) >= _MANY_ROWS:
+            queries, keys = call.rows[-1], _keys(call)
+    if call.kind == "forward":
+        return forward(variant, None, queries, keys)
+    if call.kind == "backward":
+        return backward(variant, queries)
+    return tangent(variant) if call.kind == "tangent" else score_grad(variant)
+
+
 def plan(call: Call, variant: Variant) -> Plan:
-    group = call.rows[-2] if _splits_keys(call, variant) else None
-    passes = {
-        "forward": lambda x: forward(x, group),
-        "backward": backward,
-        "score_grad": score_grad,
-    }
-    traits: Traits = passes[call.kind](variant)
+    traits = _traits(call, variant)
+    variant, bias = traits.variant, call.operands.bias
+    if bias is not None and traits.bias_stages and all(x == 1 for x in bias.shape[:-4]):
+        is_large = bias.size * bias.dtype.itemsize > traits.section_megabytes << 19
+        traits = dataclasses.replace(traits, batch_is_minor=is_large and not traits.splits_keys)
     by_head = _skips_by_head(call, traits)
     slots = _edge_slots(call, traits, by_head)
 

@@ -13,13 +13,20 @@ enum BackwardKernel { kMain, kPrepare, kFinish };
 // An item of the backward pass takes a whole group of heads, unless that would leave too few items
 // to keep every multiprocessor busy.
 int heads_per_item(int group, i64 key_tiles, i64 query_tiles, int multiprocessors) {
-  if (key_tiles >= 2 * multiprocessors) return group;
+  constexpr i64 kStepsOfLongItem = 128, kStepsOfShortItem = 16;
+  const i64 idle =
+      divide_up(key_tiles, multiprocessors) * multiprocessors - key_tiles;  // in the last wave
+  const bool ends_badly = idle > key_tiles / 6 && group * query_tiles >= kStepsOfLongItem;
+  if (key_tiles >= 2 * multiprocessors && !ends_badly) return group;
   const auto heads_for = [&](i64 items_each) {
     return divide_up(group, divide_up(items_each * multiprocessors, key_tiles));
   };
   // Three items for each are needed. Eight allow several sections, and pay while items stay long.
-  constexpr i64 kStepsOfLongItem = 128;
-  return std::clamp(divide_up(kStepsOfLongItem, query_tiles), heads_for(8), heads_for(3));
+  const i64 heads =
+      std::clamp(divide_up(kStepsOfLongItem, query_tiles), heads_for(8), heads_for(3));
+  // Short items would spend their time adding up dK and dV, so they only fill one wave.
+  const i64 for_one_wave = divide_up(group, std::max<i64>(multiprocessors / key_tiles, 1));
+  return heads * query_tiles < kStepsOfShortItem ? for_one_wave : heads;
 }
 
 // No order of steps keeps running blocks together under a scattered mask, so L2 must hold all of
@@ -148,6 +155,28 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   program.launch(kPrepare, helper_blocks, kHelperThreads, params);
   program.launch(kMain, blocks, builder.threads, params);
   program.launch(kFinish, helper_blocks, kHelperThreads, params);
+}
+
+Program Tangent::load(Stream stream, const CallFrame& frame) {
+  return {stream, frame, {"jax_gqa_tangent"}};
+}
+
+void Tangent::launch(const Program& program, const CallFrame& frame) {
+  const TangentCall call = parse_tangent(frame);
+  const AttentionShape& shape = call.shape;
+  const ParamsBuilder builder(frame, call, /*keys_are_rows=*/false);
+  auto params = builder.common<TangentParams>();
+  params.query_tangent_map = builder.per_query_map(call.tangents.query, shape.head_dim);
+  params.key_tangent_map = builder.per_key_map(call.tangents.key, shape.head_dim);
+  params.value_tangent_map = builder.per_key_map(call.tangents.value, shape.value_dim);
+  params.output_map = builder.per_query_map(call.output, shape.value_dim);
+  params.low_bits_map = builder.per_query_map(call.low_bits, shape.value_dim);
+  fill_tangent(params, call);
+  params.schedule = builder.schedule(1, program.multiprocessors());
+  params.schedule.claimed = builder.workspace<u32>("claimed", 1);
+  program.zero_words(params.schedule.claimed, 1);
+  const u32 items = params.schedule.all_parts * params.schedule.tiles;
+  program.launch(0, persistent_blocks(program, items), builder.threads, params);
 }
 
 Program ScoreGrad::load(Stream stream, const CallFrame& frame) {
