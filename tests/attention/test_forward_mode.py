@@ -55,12 +55,26 @@ def test_other_calls(backend, case):
     check(make(backend, forward_mode=True, return_residual=True, **case))
 
 
+@backends.only(backends.GPU, backends.GPU_FLOAT16, memcheck=True)
+def test_with_every_option_but_dropout(backend):
+    """That is what Hopper's own kernel takes. Some tiles see no key."""
+    ids = random_segment_ids(2, 300, longest=200)
+    options = {"bias": "1NTS", "mask": "B1TS", "query_segment_ids": ids, **SCORE_TERMS}
+    options |= {"is_causal": True, "query_offset": [0, -140], "return_residual": True}
+    problem = make(backend, T=300, N=2, K=1, Dv=40, forward_mode=True, **options)
+    traced = jax.jit(problem.results_and_grads).trace(problem.inputs, problem.cotangents)
+    assert backend.target("tangent") in kernel_targets.called(traced.lower().as_text())
+    check(problem)
+
+
 @backends.only(backends.CPU_BFLOAT16, backends.GPU)
 def test_tangents_that_cancel(backend):
     """A peaked row, and then an offset common to all keys and so to their tangents."""
     problem = make(backend, B=1, T=160, N=1, K=1, is_causal=True, forward_mode=True)
     check(set_sink_token(problem, 13))
     problem.inputs["key"] += 5
+    check(problem)
+    problem.inputs["query"] *= 40  # and scores too large to fold into an exponent's offset
     check(problem)
 
 

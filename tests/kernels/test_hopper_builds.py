@@ -50,6 +50,11 @@ def test_largest_logits_and_traced_rates_neither_spill_nor_serialise(fields):
     assert_clean(differentiated(Variant(True, 128, 128, **fields)))
 
 
+@pytest.mark.parametrize("size", [80, 128])
+def test_tangents_neither_spill_nor_serialise(size):
+    assert_clean(sm90.tangent(Variant(True, size, size)))
+
+
 def test_bias_gradient_neither_spills_nor_serialises():
     assert_clean(sm90.score_grad(TUNED["d64-bias"]))
 

@@ -25,8 +25,8 @@ def gpu_family(dtype):
 
 
 def on_a_gpu(handler, dtype):
-    """The target of one of PASSES, or of "decode", which both families share."""
-    is_portable = handler in PASSES and gpu_family(dtype) == "portable"
+    """The target of a pass, or of "decode", which both families share."""
+    is_portable = handler != "decode" and gpu_family(dtype) == "portable"
     return f"{'portable' if is_portable else 'attention'}_{handler}"
 
 

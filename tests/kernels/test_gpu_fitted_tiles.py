@@ -1,0 +1,67 @@
+"""The tiles that Hopper's kernels take for small heads, short lengths and forward mode."""
+
+import pytest
+from support import backends
+from support.attention.accuracy import check
+from support.attention.problems import DROPOUT, make, random_segment_ids
+from support.gpu import kernel_targets
+
+from jax_gqa._attention.backends import sm90
+
+pytestmark = backends.only(backends.GPU, memcheck=True)
+
+
+@pytest.fixture
+def built(backend, monkeypatch):
+    """The traits of each Hopper kernel, in calls that count as large."""
+    found, build = {}, sm90.Traits.build
+
+    def recording(traits):
+        found[traits.kernel] = traits
+        return build(traits)
+
+    monkeypatch.setattr(sm90.Traits, "build", recording)
+    monkeypatch.setattr(sm90, "_MANY_ROWS", 0)
+
+    def assert_built(kernel, **wanted):
+        if kernel_targets.gpu_family(backend.dtype) == "hopper":
+            fields = vars(found[kernel].variant) | vars(found[kernel])
+            assert {name: fields[name] for name in wanted} == wanted
+
+    return assert_built
+
+
+def ragged(backend, T, S, **options):
+    lengths = {"query_seq_lengths": [T, T // 3], "key_value_seq_lengths": [S, S - 70]}
+    return make(backend, T=T, S=S, N=2, K=1, return_residual=True, **lengths, **options)
+
+
+def test_two_blocks_of_112_keys(backend, built):
+    check(ragged(backend, 197, 197, D=64, is_causal=True))
+    built("forward", query_tile=128, key_tile=112)
+
+
+def test_few_queries_of_24_channels(backend, built):
+    check(ragged(backend, 50, 150, D=24, traced_scale=0.3))
+    built("forward", head_dim=32, key_tile=80)
+    built("backward", head_dim=32, query_tile=64)
+
+
+def test_tiles_of_64_queries_with_every_helper(backend, built):
+    options = {"bias": "1NTS", "query_segment_ids": random_segment_ids(2, 168), **DROPOUT}
+    check(ragged(backend, 168, 168, D=64, **options))
+    built("backward", head_dim=64, query_tile=64)
+
+
+def test_72_channels_in_forward_mode(backend, built):
+    check(ragged(backend, 470, 280, D=72, forward_mode=True, is_causal=True, query_offset=[-90, 9]))
+    built("backward", head_dim=80)
+    built("tangent", head_dim=80)
+
+
+def test_sequences_that_share_a_large_bias(backend, built):
+    """Some end early, which the scheduler cannot skip in this order."""
+    lengths = {"query_seq_lengths": [100, 3, 1500], "key_value_seq_lengths": [1456, 90, 500]}
+    check(make(backend, B=3, T=1500, S=1456, N=4, K=2, D=8, bias="1NTS", **lengths))
+    built("forward", batch_is_minor=True, query_tile=192)
+    built("backward", batch_is_minor=True)
