@@ -238,6 +238,8 @@ def checked_options(
         spec, tables = spec.replace(bound_rules=rules), tables | terms
     if not ring:
         tables |= masks.array_tables(sizes, **given)
+        if spec.implementation == "xla" or arguments.is_staged(query):  # else it would recompile
+            spec = spec.replace(may_have_padding=any(given[x] is not None for x in masks.PADDING))
     if isinstance(rate, jax.Array):
         tables["dropout_rule"] = dropout.traced_rule(rate).reshape(*[1] * len(sizes.batch), 1, 2)
     if dropout.is_on(rate):

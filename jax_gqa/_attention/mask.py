@@ -23,6 +23,7 @@ from jax_gqa._core.arguments import AnyArray, is_integer, unwrapped
 WindowSide = int | jax.Array | None
 
 BOUND_TERMS = ("bound_queries", "bound_keys", "bound_low", "bound_high")
+PADDING = ("query_seq_lengths", "key_value_seq_lengths", "query_segment_ids")  # what can mark it
 _FARTHEST_SHIFT = 2**32  # takes any int32 past the limits
 _DIGIT_BITS = 24
 _QUERY_PADDING, _KEY_PADDING = -1, -2  # segment ids that differ, so padding never sees padding
@@ -31,7 +32,10 @@ _QUERY_PADDING, _KEY_PADDING = -1, -2  # segment ids that differ, so padding nev
 def visible(options: Options, query: jax.Array, key: jax.Array) -> jax.Array:
     """bool [..., K, G, rows, keys], at these indices. Query ids are [..., K, 1, rows, 1] here."""
     queries, keys, low, high = (options.bounds[..., i, None, None, None] for i in range(4))
-    seen = (query < queries) & (key < keys) & (low <= key - query) & (key - query <= high)
+    last = jnp.where(query < queries, jnp.minimum(query + high, keys - 1), -1)
+    # XLA would take four times as long to compile a softmax with this arithmetic inside.
+    first, last = lax.optimization_barrier((query + low, last))
+    seen = (first <= key) & (key <= last)
     if options.key_segments is not None:
         seen &= options.query_segments == options.key_segments[..., None, None, :]
     return seen if options.mask is None else seen & options.mask

@@ -76,15 +76,19 @@ def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], body: Any, pull
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, body: Any, pull: _Pull | None) -> Any:
     wanted = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-    cotangents = [ad.instantiate_zeros(x) for x in cotangents]
+    used = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
 
-    def transposed(given: dict[int, Any], cotangents: list[jax.Array]) -> dict[int, jax.Array]:
-        return jax.linear_transpose(_of_others(body, given), wanted)(cotangents)[0]
+    def transposed(given: dict[int, Any], used: dict[int, Any]) -> dict[int, jax.Array]:
+        def results(others: dict[int, Any]) -> dict[int, jax.Array]:
+            return {i: x for i, x in enumerate(_of_others(body, given)(others)) if i in used}
+
+        return jax.linear_transpose(results, wanted)(used)[0]
 
     if pull is None:
         given = {i: x for i, x in enumerate(operands) if i not in wanted}
-        grads = recomputed(transposed, given, cotangents)
+        grads = recomputed(transposed, given, used)
     else:
+        cotangents = [ad.instantiate_zeros(x) for x in cotangents]
         grads = dict(enumerate(pull.function(operands[: pull.fixed], cotangents), pull.fixed))
     return [grads[index] if index in wanted else None for index in range(len(operands))]
 

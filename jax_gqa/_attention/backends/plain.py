@@ -5,6 +5,7 @@ linear in the length.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_gqa._attention import dropout, mask, mods, score
+from jax_gqa._attention.backends import plain_steps as steps
 from jax_gqa._attention.spec import (
     AuxGrad,
     BackwardInputs,
@@ -34,7 +36,9 @@ from jax_gqa._core.arguments import wide_dtype
 from jax_gqa._core.operands import field
 from jax_gqa._core.recompute import recomputed
 
-_BLOCK_TILES = 4  # of dropout's rows
+_SCORES_PER_ELEMENT = 3  # in a block, for each element of q, k and v
+_MOST_SCORES = 2**28
+_LEAST_ROWS = 128  # which overrules both
 _MOST_PARTS = 16
 
 
@@ -42,6 +46,8 @@ class _Block(Inputs):
     """Some rows of a call. Each array with a query axis is [..., rows, C], as is the scale."""
 
     rows: Array = field(default=None)  # their indices
+    wide_key: Array = field(default=None)  # these two carry the derivatives; see steps.widened
+    wide_value: Array = field(default=None)
     row_max: Array | None = field(default=None)  # of the forward pass, once that has run
     log_sum: Array | None = field(default=None)
     probe: Array | None = field(default=None)  # see score.modify
@@ -69,64 +75,46 @@ def scores_of(
     return jnp.where(seen, scores, -np.inf)
 
 
-def _rounded(weights: jax.Array, dtype: np.dtype) -> jax.Array:
-    """To `dtype`'s precision, which XLA may not undo. The derivative passes unrounded."""
-    if dtype == weights.dtype:
-        return weights
-    fixed = lax.stop_gradient(weights)
-    return weights + (lax.reduce_precision(fixed, 8, jnp.finfo(dtype).nmant) - fixed)
+def _attend_block(block: _Block, spec: Spec, queries: int) -> tuple[Array, ...]:
+    """(the output, the row sums of exp(score - row_max), row_max)
 
-
-def _product(
-    spec: str, dtype: np.dtype, precision: str | None, left: jax.Array, right: jax.Array
-) -> jax.Array:
-    """Of wide arrays that are rounded to `dtype` first. Their gradients are not rounded."""
-    einsum = functools.partial(
-        jnp.einsum, spec, precision=precision, preferred_element_type=left.dtype
-    )
-
-    @jax.custom_jvp
-    def multiply(left: jax.Array, right: jax.Array) -> jax.Array:
-        return einsum(left.astype(dtype), right.astype(dtype))
-
-    multiply.defjvps(
-        lambda tangent, _, left, right: einsum(tangent, right),
-        lambda tangent, _, left, right: einsum(left, tangent),
-    )
-    return multiply(left, right)
-
-
-def _attend_block(block: _Block, spec: Spec, dtype: np.dtype, queries: int) -> tuple[Array, ...]:
-    """With w = exp(score - reference): (dropout(w) @ value, the row sums of w, row_max).
-
-    The reference is the saved log-sum-exp if there is one, else the row's maximum.
+    With saved statistics, whose weights need not add up to 1, it is (the output, their sums).
     """
-    query = block.query.astype(block.key.dtype)
-    products = _product("...gtd,...sd->...gts", dtype, spec.precision, query, block.key)
-    scores = scores_of(products, block, spec, queries, block.rows[:, None])
-    row_max, (threshold, rescale) = block.row_max, dropout.rule_of(block, spec)
-    rescale = jnp.asarray(rescale, scores.dtype)
+    dtype, wide = block.query.dtype, wide_dtype(block.query.dtype)
+    key = steps.widened(block.key, block.wide_key)
+    value = steps.widened(block.value, block.wide_value)
+    # A traced scale multiplies dS before that is rounded, for which float16 lacks the range.
+    scale = spec.scale if block.scale is None else 1.0
+    rounding = wide if dtype == np.float16 and block.scale is not None else dtype
+    products = steps.product(
+        ("gtd", "sd", "gts"), block.query.astype(wide), key, rounding, spec.precision, scale
+    )
+    scores = scores_of(products, block, spec.replace(scale=1.0), queries, block.rows[:, None])
+    threshold, rescale = dropout.rule_of(block, spec)
+    rescale = jnp.asarray(rescale, wide)
+
+    def weighted_values(weights: Array, scale: float) -> Array:
+        if block.stream is not None:
+            drawn = dropout.random_bytes(block.stream, block.rows, weights.shape[-1])
+            weights = jnp.where(drawn <= threshold, weights, 0)
+        # A delta from the output agrees with dP only if this product rounds no operand unseen.
+        precision = "highest" if spec.precise_output and dtype == np.float32 else spec.precision
+        return steps.product(("gts", "sd", "gtd"), weights, value, dtype, precision, scale)
+
+    row_max = block.row_max
     if row_max is None:
-        row_max = lax.stop_gradient(scores.max(axis=-1, keepdims=True))
+        row_max = lax.stop_gradient(scores).max(axis=-1, keepdims=True)
     shifted = scores - jnp.where(row_max == -np.inf, 0, row_max)
-    weights = jnp.exp(shifted if block.log_sum is None else shifted - block.log_sum)
-    total = weights.sum(axis=-1, keepdims=True)
-    restore: Array | float = 1.0
-    if block.row_max is None:
-        # Normalised for the derivative alone, which then takes delta from dP itself.
-        divisor = jnp.where(total == 0, 1, total)
-        weights = _rounded(weights * (lax.stop_gradient(divisor) / divisor), dtype)
-        rounded_total = lax.stop_gradient(weights.sum(axis=-1, keepdims=True))
-        restore = rescale * divisor / jnp.where(total == 0, 1, rounded_total)
-    elif block.stream is not None:
-        weights *= rescale  # here, so that dO reaches its product as it came
-    if block.stream is not None:
-        drawn = dropout.random_bytes(block.stream, block.rows, weights.shape[-1])
-        weights = jnp.where(drawn <= threshold, weights, 0)
-    # A delta from the output agrees with dP only if this product rounds no operand unseen.
-    precision = "highest" if spec.precise_output and dtype == np.float32 else spec.precision
-    weighted = _product("...gts,...sd->...gtd", dtype, precision, weights, block.value)
-    return restore * weighted, total, row_max
+    terms = jnp.exp(shifted if block.log_sum is None else shifted - block.log_sum)
+    total = terms.sum(axis=-1, keepdims=True)
+    if block.log_sum is not None:  # rescaled here, so that dO reaches its product as it came
+        return weighted_values(terms * rescale, 1.0), total
+    weights, unit = steps.softmax(scores, dtype), steps.weight_sum(dtype)
+    if spec.precise_output and dtype != wide:
+        rescale *= unit / lax.stop_gradient(weights).sum(axis=-1, keepdims=True)
+    is_final = block.sinks is None and not spec.precise_output
+    output = (rescale * weighted_values(weights, 1 / unit)).astype(dtype if is_final else wide)
+    return jnp.where(weights[..., :1] < 0, 0, output), total, row_max
 
 
 def _parts(query: Array) -> int:
@@ -140,13 +128,25 @@ def _parts(query: Array) -> int:
     return next((n for n in fits if query.shape[-2] % (n * 2 * dropout.TILE) == 0), 1)
 
 
-def _weighted_sums(
+def _most_rows(inputs: Inputs) -> int:
+    """Of a block. Each block reads k and v and adds to their gradients, so few blocks are best."""
+    *heads, queries, head_dim = inputs.query.shape
+    keys, group = inputs.key.shape[-2], heads[-1]
+    elements = group * queries * head_dim + keys * (head_dim + inputs.value.shape[-1])
+    row_scores = keys * math.prod(x for x in heads if isinstance(x, int))
+    most = min(_SCORES_PER_ELEMENT * elements // (group * keys), _MOST_SCORES // row_scores)
+    return queries if queries <= most else 2 ** int(math.log2(max(most, _LEAST_ROWS)))
+
+
+def _by_blocks(
     inputs: Inputs, spec: Spec, saved: Statistics | None = None, probe: Array | None = None
-) -> tuple[Array, Array, Array]:
+) -> list[Array]:
     """`_attend_block` of all rows. A scale has an entry for each."""
     dtype, queries, keys = inputs.query.dtype, inputs.query.shape[-2], inputs.key.shape[-2]
-    parts = _parts(inputs.query)
-    rows = min(queries // parts, dropout.TILE * max(_BLOCK_TILES // parts, 1))  # from each part
+    blocks = -(-queries // _most_rows(inputs))
+    parts = _parts(inputs.query) if blocks > 1 else 1
+    tiles = -(-queries // (parts * blocks * dropout.TILE))
+    rows = min(queries // parts, tiles * dropout.TILE)  # from each part
     blocks = -(-queries // parts // rows)
 
     def split(array: Array) -> Array:
@@ -160,18 +160,19 @@ def _weighted_sums(
         cut = jnp.moveaxis(array.reshape(*array.shape[:-2], parts, rows, array.shape[-1]), 0, -3)
         return lax.collapse(cut, cut.ndim - 4, cut.ndim - 1)[..., :queries, :]
 
-    # Padding is zeroed by a select, so that NaN there goes nowhere. What the blocks share is
-    # widened outside the loop, so that their gradients add up in the wide type.
-    real = mask.real_tokens(inputs, queries)
-    real_keys = mask.real_tokens(inputs, keys, of_keys=True)
-    whole = _Block.of(
-        inputs, sinks=None, tiles=None, probe=probe, **dict.fromkeys(mask.BOUND_TERMS)
-    )
-    whole = whole.replace(
-        query=jnp.where(real[..., None, :, None], inputs.query, 0),
-        key=jnp.where(real_keys[..., None], inputs.key, 0).astype(wide_dtype(dtype)),
-        value=jnp.where(real_keys[..., None], inputs.value, 0).astype(wide_dtype(dtype)),
-    )
+    whole = _Block.of(inputs, tiles=None, probe=probe, **dict.fromkeys(mask.BOUND_TERMS))
+    if spec.may_have_padding:  # zeroed by a select, so that NaN there goes nowhere
+        real = mask.real_tokens(inputs, queries)[..., None, :, None]
+        real_keys = mask.real_tokens(inputs, keys, of_keys=True)[..., None]
+        whole = whole.replace(
+            query=jnp.where(real, inputs.query, 0),
+            key=jnp.where(real_keys, inputs.key, 0),
+            value=jnp.where(real_keys, inputs.value, 0),
+        )
+    # The gradients of what the blocks share add up in the wide type.
+    for name, array in {"key": whole.key, "value": whole.value}.items():
+        copies = {name: lax.stop_gradient(array), f"wide_{name}": array.astype(wide_dtype(dtype))}
+        whole = whole.replace(**copies)
     by_row = {name: getattr(whole, name) for name in ("query", "bias", "mask", "probe")}
     by_row = {name: x for name, x in by_row.items() if x is not None and x.shape[-2] == queries}
     columns = {"scale": inputs.scale} | (Statistics.of(saved).named() if saved else {})
@@ -183,10 +184,10 @@ def _weighted_sums(
     cut = {name: split(array) for name, array in by_row.items()}
     indices = jnp.arange(parts * blocks * rows, dtype=np.int32).reshape(parts, blocks, rows)
     cut["rows"] = indices.swapaxes(0, 1).reshape(blocks, parts * rows)
-    attend = functools.partial(_attend_block, spec=spec, dtype=dtype, queries=queries)
+    attend = functools.partial(_attend_block, spec=spec, queries=queries)
     by_block = lax.map(lambda x: recomputed(attend, whole.replace(**x)), cut)
-    weighted, total, row_max = map(join, by_block)
-    return weighted, total[..., 0], row_max[..., 0]
+    output, *columns_of_rows = map(join, by_block)
+    return [output, *(x[..., 0] for x in columns_of_rows)]
 
 
 def _with_row_scale(inputs: Any) -> Any:
@@ -223,30 +224,37 @@ def precise_output(outputs: Outputs) -> Array:
     return rounded + jnp.where(jnp.isfinite(fixed) & (fixed != 0), missing, 0)
 
 
-def normalised(
-    inputs: Inputs, spec: Spec, weighted: Array, total: Array, row_max: Array
-) -> Outputs:
-    """The forward pass's outputs, from each row's sums of w @ value and of w."""
+def _outputs(inputs: Inputs, spec: Spec, output: Array, total: Array, row_max: Array) -> Outputs:
+    """From each row's output without a sink, and its sum of exp(score - row_max)."""
     sees_nothing = total == 0
+    total = jnp.where(sees_nothing, 1, total)
     max_logit = row_max.astype(np.float32) if spec.returns_max_logit else None
     if inputs.sinks is not None:
         sinks = jnp.where(sees_nothing, 0, inputs.sinks[..., None])
         raised = lax.stop_gradient(jnp.maximum(row_max, sinks))
-        shrink = jnp.exp(row_max - raised)
-        weighted, total = weighted * shrink[..., None], total * shrink + jnp.exp(sinks - raised)
+        of_keys = total * jnp.exp(row_max - raised)
+        total = of_keys + jnp.exp(sinks - raised)
+        output = jnp.where(sees_nothing[..., None], 0, output * (of_keys / total)[..., None])
         row_max = jnp.where(sees_nothing, row_max, raised)
-    total = jnp.where(sees_nothing, 1, total)
-    output = jnp.where(sees_nothing[..., None], 0, weighted / total[..., None])
     statistics = {"row_max": row_max, "log_sum": jnp.log(total), "max_logit": max_logit}
     return rounded_output(output, inputs.query.dtype, spec.precise_output, **statistics)
 
 
+def normalised(
+    inputs: Inputs, spec: Spec, weighted: Array, total: Array, row_max: Array
+) -> Outputs:
+    """The forward pass's outputs, from each row's sums of w @ value and of w."""
+    sees_nothing = (total == 0)[..., None]
+    output = jnp.where(sees_nothing, 0, weighted / jnp.where(sees_nothing, 1, total[..., None]))
+    return _outputs(inputs, spec, output, total, row_max)
+
+
 def forward(inputs: Inputs, spec: Spec) -> Outputs:
     """All of the log-sum-exp's derivative is in log_sum."""
-    sums = _weighted_sums(_with_row_scale(inputs), spec)
+    rows = _by_blocks(_with_row_scale(inputs), spec)
     if spec.checkpoint_name is not None:
-        sums = checkpoint_name(sums, spec.checkpoint_name)
-    return normalised(inputs, spec, *sums)
+        rows = checkpoint_name(rows, spec.checkpoint_name)
+    return _outputs(inputs, spec, *rows)
 
 
 def tangent(saved: TangentInputs, spec: Spec) -> Tangents:
@@ -272,14 +280,14 @@ def delta_of(saved: Cotangents) -> Array:
 def _pull_back(saved: Any, spec: Spec, delta: Array, **wanted: Array | None) -> dict[str, Any]:
     """The gradients of the `wanted` inputs or probe, from the statistics as kernels take them."""
 
-    def sums(wanted: dict[str, Any]) -> tuple[Array, ...]:
+    def sums(wanted: dict[str, Any]) -> list[Array]:
         inputs = Inputs.of(saved).replace(**{k: x for k, x in wanted.items() if k != "probe"})
         precise = spec.replace(precise_output=True)
-        return _weighted_sums(inputs, precise, saved, wanted.get("probe"))[:2]
+        return _by_blocks(inputs, precise, saved, wanted.get("probe"))
 
     output_grad = jnp.where((saved.row_max == -np.inf)[..., None], 0, saved.output_grad)
     # Normalising divides by the sum of the weights, and -delta is that sum's gradient.
-    return jax.vjp(sums, wanted)[1]((output_grad.astype(delta.dtype), -delta))[0]
+    return jax.vjp(sums, wanted)[1]([output_grad.astype(delta.dtype), -delta])[0]
 
 
 def backward(saved: BackwardInputs, spec: Spec) -> Gradients:
