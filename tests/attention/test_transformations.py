@@ -182,7 +182,8 @@ def test_checkpoint_policy_can_save_the_second_forward_call(saved, options, forw
 
 
 def test_a_checkpoint_name_saves_plain_jaxs_second_loop():
-    problem = small(backends.PLAIN, T=200, checkpoint_name="context")
+    """Only the sinks' share of the backward pass reads the first loop's results."""
+    problem = small(backends.PLAIN, T=200, D=8, sinks=True, checkpoint_name="context")
     texts = [lowered_gradient(problem, name).as_text() for name in ("other", "context")]
     assert [text.count("stablehlo.while") for text in texts] == [3, 2]
 

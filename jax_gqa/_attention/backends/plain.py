@@ -81,26 +81,23 @@ def _attend_block(block: _Block, spec: Spec, queries: int) -> tuple[Array, ...]:
     With saved statistics, whose weights need not add up to 1, it is (the output, their sums).
     """
     dtype, wide = block.query.dtype, wide_dtype(block.query.dtype)
-    key = steps.widened(block.key, block.wide_key)
-    value = steps.widened(block.value, block.wide_value)
-    # A traced scale multiplies dS before that is rounded, for which float16 lacks the range.
-    scale = spec.scale if block.scale is None else 1.0
-    rounding = wide if dtype == np.float16 and block.scale is not None else dtype
-    products = steps.product(
-        ("gtd", "sd", "gts"), block.query.astype(wide), key, rounding, spec.precision, scale
-    )
-    scores = scores_of(products, block, spec.replace(scale=1.0), queries, block.rows[:, None])
+    query, key = block.query.astype(wide), steps.widened(block.key, block.wide_key)
+    scale = spec.scale if block.scale is None else block.scale
+    products = steps.product("gtd,sd->gts", query, key, scale, dtype, spec.precision)
+    unscaled = block.replace(scale=None), spec.replace(scale=1.0)
+    scores = scores_of(products, *unscaled, queries, block.rows[:, None])
     threshold, rescale = dropout.rule_of(block, spec)
-    rescale = jnp.asarray(rescale, wide)
 
-    def weighted_values(weights: Array, scale: float) -> Array:
+    def weighted_values(weights: Array, scale: float | Array) -> Array:
         if block.stream is not None:
             drawn = dropout.random_bytes(block.stream, block.rows, weights.shape[-1])
-            weights = jnp.where(drawn <= threshold, weights, 0)
+            weights *= (drawn <= threshold).astype(wide)  # a select would stop a bad rate's NaN
         # A delta from the output agrees with dP only if this product rounds no operand unseen.
         precision = "highest" if spec.precise_output and dtype == np.float32 else spec.precision
-        return steps.product(("gts", "sd", "gtd"), weights, value, dtype, precision, scale)
+        value = steps.widened(block.value, block.wide_value)
+        return steps.product("gts,sd->gtd", weights, value, scale, dtype, precision)
 
+    # XLA drops the statistics unless they are used.
     row_max = block.row_max
     if row_max is None:
         row_max = lax.stop_gradient(scores).max(axis=-1, keepdims=True)
@@ -108,12 +105,13 @@ def _attend_block(block: _Block, spec: Spec, queries: int) -> tuple[Array, ...]:
     terms = jnp.exp(shifted if block.log_sum is None else shifted - block.log_sum)
     total = terms.sum(axis=-1, keepdims=True)
     if block.log_sum is not None:  # rescaled here, so that dO reaches its product as it came
-        return weighted_values(terms * rescale, 1.0), total
+        return weighted_values(terms * jnp.asarray(rescale, wide), 1.0), total
     weights, unit = steps.softmax(scores, dtype), steps.weight_sum(dtype)
+    output = weighted_values(weights, rescale / unit)
     if spec.precise_output and dtype != wide:
-        rescale *= unit / lax.stop_gradient(weights).sum(axis=-1, keepdims=True)
-    is_final = block.sinks is None and not spec.precise_output
-    output = (rescale * weighted_values(weights, 1 / unit)).astype(dtype if is_final else wide)
+        output *= unit / lax.stop_gradient(weights).sum(axis=-1, keepdims=True)
+    elif block.sinks is None:
+        output = output.astype(dtype)
     return jnp.where(weights[..., :1] < 0, 0, output), total, row_max
 
 
@@ -130,6 +128,8 @@ def _parts(query: Array) -> int:
 
 def _most_rows(inputs: Inputs) -> int:
     """Of a block. Each block reads k and v and adds to their gradients, so few blocks are best."""
+    if jax.default_backend() == "cpu":  # whose caches gain more from small ones
+        return _LEAST_ROWS
     *heads, queries, head_dim = inputs.query.shape
     keys, group = inputs.key.shape[-2], heads[-1]
     elements = group * queries * head_dim + keys * (head_dim + inputs.value.shape[-1])

@@ -5,6 +5,8 @@ and stores the weights and the scores' gradient in 16 bits.
 """
 
 import functools
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,44 +28,34 @@ widened.defjvp(lambda primals, tangents: (widened(*primals), tangents[1]))
 
 
 def product(
-    axes: tuple[str, str, str],
-    left: Array,
-    right: Array,
-    dtype: np.dtype,
-    precision: Any,
-    scale: float,
+    axes: str, left: Array, right: Array, scale: float | Array, dtype: np.dtype, precision: Any
 ) -> Array:
-    """`scale` times the einsum of two arrays that are first rounded to `dtype`.
+    """`scale` times an einsum over the last axes of two arrays, which are first rounded to `dtype`.
 
-    `axes` labels the last axes of both and of the result. In reverse mode the result's cotangent is
-    rounded too, before it is scaled. Tangents are not, since float16 would lose small ones.
+    In reverse mode the result's cotangent is rounded too, before a static scale multiplies it.
+    Tangents are not, since float16 would lose small ones.
     """
+    wide, (of_left, of_right, of_result) = left.dtype, re.split(",|->", axes)
+    if isinstance(scale, jax.Array):  # it multiplies first, for which float16 lacks the range
+        rounding = wide if dtype == np.float16 else dtype
+        return scale.astype(wide) * product(axes, left, right, 1.0, rounding, precision)
 
-    def einsum(left: Array, right: Array) -> Array:
-        formula = "...{},...{}->...{}".format(*axes)
-        return scale * jnp.einsum(
-            formula, left, right, precision=precision, preferred_element_type=wide
-        )
+    def einsum(*pair: Array) -> Array:
+        formula = f"...{of_left},...{of_right}->...{of_result}"
+        return scale * jnp.einsum(formula, *pair, precision=precision, preferred_element_type=wide)
 
-    wide = left.dtype
+    def pull(of_other: str, of_wanted: str) -> Callable[[Array, Array], Array]:
+        formula = f"{of_result},{of_other}->{of_wanted}"
+        return lambda other, grad: product(formula, grad, other, scale, dtype, precision)
+
     if dtype == wide:
         return einsum(left, right)
-    again = functools.partial(product, dtype=dtype, precision=precision, scale=scale)
-    of_left, of_right, of_result = axes
     multiply = jax.custom_jvp(lambda left, right: einsum(left.astype(dtype), right.astype(dtype)))
     multiply.defjvps(
-        lambda tangent, _, left, right: linear(
-            lambda right, x: einsum(x, right),
-            lambda right, grad: again((of_result, of_right, of_left), grad, right),
-            right,
-            tangent,
+        lambda x, _, __, right: linear(
+            lambda y, x: einsum(x, y), pull(of_right, of_left), right, x
         ),
-        lambda tangent, _, left, right: linear(
-            einsum,
-            lambda left, grad: again((of_result, of_left, of_right), grad, left),
-            left,
-            tangent,
-        ),
+        lambda x, _, left, __: linear(einsum, pull(of_left, of_right), left, x),
     )
     return multiply(*meshes.vary_alike((left, right)))
 
