@@ -91,7 +91,7 @@ def _attend_block(block: _Block, spec: Spec, queries: int) -> tuple[Array, ...]:
     def weighted_values(weights: Array, scale: float | Array) -> Array:
         if block.stream is not None:
             drawn = dropout.random_bytes(block.stream, block.rows, weights.shape[-1])
-            weights *= (drawn <= threshold).astype(wide)  # a select would stop a bad rate's NaN
+            weights *= jnp.where(drawn <= threshold, 1, 0).astype(wide)  # passes a bad rate's NaN
         # A delta from the output agrees with dP only if this product rounds no operand unseen.
         precision = "highest" if spec.precise_output and dtype == np.float32 else spec.precision
         value = steps.widened(block.value, block.wide_value)
@@ -112,7 +112,9 @@ def _attend_block(block: _Block, spec: Spec, queries: int) -> tuple[Array, ...]:
         output *= unit / lax.stop_gradient(weights).sum(axis=-1, keepdims=True)
     elif block.sinks is None:
         output = output.astype(dtype)
-    return jnp.where(weights[..., :1] < 0, 0, output), total, row_max
+    # Through a slice alone, XLA would give the weights the output's layout, and then copy them.
+    sees_nothing = lax.stop_gradient(weights[..., :2]).max(axis=-1, keepdims=True) < 0
+    return jnp.where(sees_nothing, 0, output), total, row_max
 
 
 def _parts(query: Array) -> int:
