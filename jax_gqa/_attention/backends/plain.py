@@ -1,7 +1,7 @@
 """Attention in plain JAX: any platform, any order of derivative.
 
 It takes the queries a block at a time and recomputes each block when differentiated, so memory is
-linear in the length.
+linear in the length. docs/internals/plain-jax.md explains the design.
 """
 
 import functools
