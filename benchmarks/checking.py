@@ -35,14 +35,14 @@ def judge_rows(squares: np.ndarray, bound: float) -> str | None:
     return None if worst <= bound else f"relative error of {worst:.1e}"  # which NaN fails too
 
 
-def judge_blocks(squares: np.ndarray) -> str | None:
+def judge_blocks(squares: np.ndarray, tolerance: float = TOLERANCE) -> str | None:
     """`squares` is [2, B, T, heads]."""
     # A few last rows join the block before, since one row's gradient may nearly cancel.
     starts = range(0, max(squares.shape[2] - BLOCK_TOKENS // 2, 1), BLOCK_TOKENS)
     error, size = np.add.reduceat(squares, starts, axis=2)
     # The floor serves blocks that are zero, in padding or by cancellation.
     relative = np.sqrt(error / np.maximum(size, 1e-6 * size.mean()))
-    wrong = ~(relative <= TOLERANCE)
+    wrong = ~(relative <= tolerance)
     if not wrong.any():
         return None
     batch, block, head = np.argwhere(wrong)[0]

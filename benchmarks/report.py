@@ -247,6 +247,14 @@ class Tables:
             times = _right_times(entry, OURS, driver.BASELINE)
             yield [case.name, _shape(case), *times, _figure(entry, "slowdown", "**{:.2f}**")]
 
+    def float8(self) -> Rows:
+        yield ["Case", "B, T, S, N, K, D", "Ours", "TFLOP/s", "cuDNN", "Ratio", "Our bf16", "Gain"]
+        for case, entry in self._cases("float8"):
+            ours, cudnn, wide = _right_times(entry, OURS, "cudnn", "bfloat16")
+            rate, ratio = _figure(entry, "TFLOP/s", "{:.0f}"), _figure(entry, "ratio", "**{:.2f}**")
+            gain = _figure(entry, "gain", "{:.2f}")
+            yield [case.name, _shape(case), ours, rate, cudnn, ratio, wide, gain]
+
     def patterns(self) -> Rows:
         each_pass = [x for title in PASSES for x in (title.capitalize(), "Flex", "Ratio")]
         yield ["Case", "B, T = S, N, K, D", "Tiles skipped", "Finding them", *each_pass]

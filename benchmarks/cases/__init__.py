@@ -3,6 +3,7 @@
 from benchmarks.cases import (
     contention,
     decoding,
+    float8,
     layers,
     models,
     patterns,
@@ -21,6 +22,7 @@ GROUPS = {
     "shapes": shapes.CASES,
     "plain": shapes.PLAIN_CASES,
     "jvp": shapes.FORWARD_MODE_CASES,
+    "float8": float8.CASES,
     "patterns": patterns.CASES,
     "decoding": decoding.CASES,
     "serving": serving.CASES,

@@ -7,14 +7,16 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_gqa._attention import (
     chunks,
     derivatives,
     dropout,
+    float8,
     grouping,
     mods,
+    op,
     score,
     sharding,
     symbolic,
@@ -75,6 +77,7 @@ def attention(
     return_max_logit: bool = False,
     checkpoint_name: str | None = None,
     forward_mode: bool = False,
+    compute_dtype: DTypeLike | None = None,
 ) -> Any:
     """Fused grouped-query attention: `dropout(softmax(scores)) @ value`.
 
@@ -154,6 +157,11 @@ def attention(
         forward_mode: Allow `jax.jvp`, on a fused kernel. `jax.grad` runs the same kernels either
             way. A tangent of an array that `score_mod` captures takes plain JAX, with a
             `FallbackWarning`.
+        compute_dtype: `jnp.float8_e4m3fn` scales and rounds 16-bit tokens, and forms both products
+            in float8. Expect a relative RMS error of about 5%, and more where scores are large.
+            Differentiating the call raises, as does `batch_invariant`. Only Hopper has the kernel,
+            for over 16 queries, head sizes up to 256 and no dropout. Any other call rounds the
+            tokens alike and multiplies wider, on a GPU with a `FallbackWarning`.
 
     Returns:
         The output [B, T, N, Dv], or a tuple of it, the log-sum-exp and the largest scores, with
@@ -175,7 +183,7 @@ def attention(
     elif grouping.is_needed(*tokens[:2]):
         sizes = dataclasses.replace(sizes, kv_heads=1)
     options, spec = checked_options("attention", given, tokens, sizes)
-    spec = spec.invariant_if(batch_invariant)
+    spec = float8.checked(spec.invariant_if(batch_invariant), compute_dtype, tokens[0].dtype)
     if spec.batch_invariant and options.query_segments is not None:
         raise ValueError(
             "batch_invariant takes no segment ids, because a document's bits would depend on where "
@@ -268,11 +276,14 @@ def ungrouped_statistics(results: Results, options: Options) -> dict[str, jax.Ar
 
 
 def _call(inputs: Inputs, spec: Spec) -> Results:
-    if spec.implementation == "xla":
+    if spec.implementation == "xla" and not spec.float8:
         with meshes.in_mesh_of(inputs.query):
             return derivatives.results_of(plain.forward(inputs, spec), spec)
     found = tiles.for_kernels(inputs, spec, inputs.query.shape[-2], inputs.key.shape[-2])
-    return derivatives.fused(inputs.replace(tiles=found), spec)
+    inputs = inputs.replace(tiles=found)
+    if spec.float8:
+        return derivatives.results_of(op.float8_forward(meshes.vary_alike(inputs), spec), spec)
+    return derivatives.fused(inputs, spec)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_gqa._attention import chunks, grouping, score
+from jax_gqa._attention import chunks, float8, grouping, score
 from jax_gqa._attention.backends import launch, plain
 from jax_gqa._attention.grouping import is_ungrouped
 from jax_gqa._attention.partition import Kernel, Partition
@@ -27,8 +27,8 @@ from jax_gqa._attention.spec import (
 )
 from jax_gqa._core import auto_mesh, meshes, native
 from jax_gqa._core.arguments import wide_dtype
-from jax_gqa._core.errors import ShardingWarning
-from jax_gqa._core.op import Context, Op
+from jax_gqa._core.errors import NoKernelError, ShardingWarning
+from jax_gqa._core.op import GPU_PLATFORMS, Context, Op
 from jax_gqa._core.operands import Operands
 
 In = TypeVar("In", bound=Inputs)
@@ -55,9 +55,13 @@ def _summed_in_parts(call: launch.Call, plan: launch.Plan, parts: int) -> dict[s
 
 class _Pass(Op[In, Out, Spec]):
     def __init__(
-        self, kind: str, types: Callable[[Any, Spec], Out], in_plain_jax: Callable[[In, Spec], Out]
+        self,
+        kind: str,
+        types: Callable[[Any, Spec], Out],
+        in_plain_jax: Callable[[In, Spec], Out],
+        name: str = "",
     ) -> None:
-        super().__init__(f"attention_{kind}")
+        super().__init__(f"attention_{name or kind}")
         self.warns = kind in ("forward", "tangent")
         self._kind, self._types, self._plain = kind, types, in_plain_jax
 
@@ -124,6 +128,33 @@ class _Pass(Op[In, Out, Spec]):
         return spec.replace(precise_output=False) if "low_bits" in unused else spec
 
 
+class _Float8Forward(_Pass[Inputs, Outputs]):
+    """Where no kernel has float8 products, XLA rounds the tokens for the usual forward pass."""
+
+    def plain(self, operands: Inputs, spec: Spec) -> Outputs:
+        return float8.in_wider_products(forward.plain, operands, spec)
+
+    def native(self, operands: Inputs, spec: Spec, context: Context) -> Outputs:
+        try:
+            return super().native(operands, spec, context)
+        except NoKernelError as reason:
+            wider = functools.partial(forward.native, context=context)
+            outputs = float8.in_wider_products(wider, operands, spec)
+            if context.platform in GPU_PLATFORMS:
+                self.warn(
+                    spec,
+                    "rounds to float8 but multiplies in 16 bits, which is slower than with no "
+                    f"compute_dtype: {reason}",
+                )
+            return outputs
+
+    def jvp(self, operands: Inputs, tangents: Mapping[str, Any], spec: Spec) -> NoReturn:
+        raise TypeError(
+            "jax_gqa.attention with compute_dtype has no derivative. Leave compute_dtype out to "
+            "differentiate the call, or pass its arrays through jax.lax.stop_gradient"
+        )
+
+
 def _per_row(query: Any) -> Any:
     return meshes.typed_like(query, query.shape[:-1], wide_dtype(query.dtype), axes=-1)
 
@@ -168,6 +199,7 @@ def _aux_grad_types(types: Any, spec: Spec) -> AuxGrad:
 
 
 forward = _Pass("forward", forward_types, plain.forward)
+float8_forward = _Float8Forward("forward", forward_types, plain.forward, "float8_forward")
 backward = _Pass("backward", _backward_types, plain.backward)
 tangent = _Pass("tangent", _tangent_types, plain.tangent)
 score_grad = _Pass("score_grad", _score_grad_types, plain.score_grad)

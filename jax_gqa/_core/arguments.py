@@ -81,7 +81,7 @@ def known_number(value: Any) -> Any:
 
 
 def _listed(choices: Sequence[Any]) -> str:
-    return f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}"
+    return f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}".removeprefix(" or ")
 
 
 def float_array(name: str, value: Any, types: Sequence[np.dtype] = FLOAT_TYPES) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_gqa._attention import api, derivatives, dropout, grouping, sharding
 from jax_gqa._attention import mask as masks
@@ -62,6 +62,7 @@ def ring_attention(
     return_max_logit: bool = False,
     checkpoint_name: str | None = None,
     forward_mode: bool = False,
+    compute_dtype: DTypeLike | None = None,
 ) -> Any:
     """`attention` over a sequence that is split across devices, inside `shard_map` or `pmap`.
 
@@ -81,6 +82,7 @@ def ring_attention(
             With dropout, a part or chunk must be a multiple of 32 tokens: pad, and pass lengths.
         implementation: In reverse mode "xla" keeps every step, so memory follows the whole length.
         batch_invariant: Must be False, because the shards decide where a row's sums are split.
+        compute_dtype: Must be None, because a ring has no float8 steps.
 
     The other arguments are those of `attention`. Lengths, windows and `query_offset` count tokens
     of the whole sequence in its true order, as do `q_idx` and `kv_idx`, so the arrays that a
@@ -97,6 +99,11 @@ def ring_attention(
         raise ValueError(
             "ring_attention cannot be batch_invariant, because the shards decide where a row's "
             "sums are split. Use jax_gqa.attention on gathered keys and values"
+        )
+    if compute_dtype is not None:
+        raise ValueError(
+            "ring_attention takes no compute_dtype, because a ring has no float8 steps. Use "
+            "jax_gqa.attention, whose queries may be sharded along the sequence"
         )
     (query, *kv), local, finish = api.checked_tokens(given, in_ring=True)
     tokens = (query, *grouping.repeated_kv(query, *kv))

@@ -229,6 +229,17 @@ def _convert_to_float(name, result, *operands):
     return f"set({result}, {' | '.join(parts)});"
 
 
+@models(r"cvt\.rni\.s32\.f32")
+def _round_to_integer(name, result, value):
+    return _write("s32", result, f"nearest_integer({_read('f32', value)})")
+
+
+@models(r"cvt\.pack\.sat\.u8\.s32\.b32")
+def _pack_bytes(name, result, high, low, rest):
+    high, low = (f"saturated_byte({_read('s32', x)})" for x in (high, low))
+    return _write("u32", result, f"{_read('u32', rest)} << 16 | {high} << 8 | {low}")
+
+
 @models(rf"cvt\.{_INTEGER}\.{_INTEGER}")
 def _convert_integer(name, result, value):
     to, kind = name.types

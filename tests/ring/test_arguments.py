@@ -101,6 +101,7 @@ DROPOUT = {"dropout_rate": 0.1, "dropout_seed": 0}
         (32, {"bias": np.zeros((32, 32))}, "takes no bias"),
         (32, {"mask": np.ones((32, 32), bool)}, "takes no mask"),
         (32, {"batch_invariant": True}, "cannot be batch_invariant"),
+        (32, {"compute_dtype": "float8_e4m3fn"}, "takes no compute_dtype"),
         (32, {"layout": "striped"}, "layout must be 'contiguous' or 'zigzag'; got 'striped'"),
         (32, {"axis_name": "other"}, "axis_name must name the axis .* got 'other'"),
         (32, {"axis_name": None}, "axis_name must name the axis .* got None"),

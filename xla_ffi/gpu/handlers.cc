@@ -55,6 +55,7 @@ std::vector<Handler> gpu_handlers() {
   constexpr Vendor kVendor = Vendor::kNvidia;
   std::vector<Handler> handlers = handlers_of_both_vendors<kVendor>();
   handlers.push_back(handler<kVendor, sm90::Forward>("attention_forward"));
+  handlers.push_back(handler<kVendor, sm90::Float8Forward>("float8_forward"));
   handlers.push_back(handler<kVendor, sm90::Backward>("attention_backward"));
   handlers.push_back(handler<kVendor, sm90::ScoreGrad>("attention_score_grad"));
   handlers.push_back(handler<kVendor, sm90::Tangent>("attention_tangent"));

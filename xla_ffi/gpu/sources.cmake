@@ -6,6 +6,7 @@ target_sources(
           xla_ffi/gpu/hip_device.cc
           xla_ffi/gpu/hip_runtime.cc
           xla_ffi/gpu/launch/append.cc
+          xla_ffi/gpu/launch/float8.cc
           xla_ffi/gpu/launch/latent.cc
           xla_ffi/gpu/launch/norm.cc
           xla_ffi/gpu/launch/portable.cc

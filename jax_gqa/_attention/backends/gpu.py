@@ -101,6 +101,7 @@ class Variant:
     paged: bool = False
     float32: bool = False
     full_precision: bool = False  # else float32 may be multiplied as TF32
+    float8: bool = False  # 16-bit arrays are rounded to it for both products
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
     tiles: bool = False  # their states say which are empty, and which need no mask

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
 from jax_gqa._attention import dropout
-from jax_gqa._attention.backends import gpu, portable, sm90, sm90_latent
+from jax_gqa._attention.backends import gpu, portable, sm90, sm90_float8, sm90_latent
 from jax_gqa._attention.backends.gpu import Call, Plan
 from jax_gqa._attention.mask import BOUND_TERMS
 from jax_gqa._attention.spec import LONGEST_DECODED_QUERY
@@ -70,6 +70,10 @@ def select(platform: str | None, call: Call) -> Plan:
             raise NoKernelError(mod.obstacle)
     if any(name.startswith("score_aux_tangent") for name in call.operands.named()):
         raise NoKernelError("no kernel takes the tangent of an array that score_mod captures")
+    if call.spec.float8:
+        if not _has_sm90_kernels(_gpu_target(platform)):
+            raise NoKernelError("only Hopper's kernels have float8 products")
+        return sm90_float8.plan(call, gpu.variant_of(call))
     is_short = call.kind == "forward" and call.rows[-1] <= LONGEST_DECODED_QUERY
     if platform == "cpu":  # where transposing the keys would take longer than decoding from them
         programs = bytecode.attributes(call.kind, call.spec.score_mod, call.spec.mask_mod)

@@ -548,7 +548,10 @@ def _traits(call: Call, variant: Variant) -> Traits:
 
 
 def plan(call: Call, variant: Variant) -> Plan:
-    traits = _traits(call, variant)
+    return plan_for(call, _traits(call, variant))
+
+
+def plan_for(call: Call, traits: Traits) -> Plan:
     variant, bias = traits.variant, call.operands.bias
     if bias is not None and traits.bias_stages and all(x == 1 for x in bias.shape[:-4]):
         is_large = bias.size * bias.dtype.itemsize > traits.section_megabytes << 19

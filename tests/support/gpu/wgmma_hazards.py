@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s*/\*\w+\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;")
+_WGMMAS = ("HGMMA", "QGMMA")  # the latter for float8
 _PREDICATE = re.compile(r"!?U?P[\dT]")
 # Their first register is a source. Any unknown instruction counts as writing it.
 _READS_ONLY = re.compile(r"[IFDH]SETP|FCHK|BAR|WARPSYNC|NANOSLEEP|BRX|RET|CALL")
@@ -40,7 +41,7 @@ def _registers(operand, count):
 
 def _result_registers(opcode):
     name, *suffixes = opcode.split(".")
-    if name == "HGMMA":  # 64 x N float32 sums, over 128 threads
+    if name in _WGMMAS:  # 64 x N float32 sums, over 128 threads
         return int(suffixes[0].split("x")[1]) // 2
     if name == "LDSM":
         return int(suffixes[-1]) if suffixes[-1] in ("2", "4") else 1
@@ -72,7 +73,7 @@ def _successors(index, instruction, labels):
 
 def _after(instruction, groups):
     """`groups` holds each unfinished group's (inputs, sums), oldest first. The last is open."""
-    if instruction.opcode.startswith("HGMMA"):
+    if instruction.opcode.startswith(_WGMMAS):
         *older, (inputs, sums) = groups
         inputs |= _registers(instruction.operands[1], 4)
         groups = (*older, (inputs, sums | _written(instruction)))
@@ -88,14 +89,14 @@ def _after(instruction, groups):
 def find(sass):
     """The offending instructions in what nvdisasm printed."""
     code, labels = _parse(sass)
-    assert any(x.opcode.startswith("HGMMA") for x in code), "there is no wgmma to check"
+    assert any(x.opcode.startswith(_WGMMAS) for x in code), "there is no wgmma to check"
     idle = ((frozenset(), frozenset()),)
     pending = [(index, idle) for label, index in labels.items() if label.startswith(".text.")]
     seen, hazards = set(pending), set()
     while pending:
         index, groups = pending.pop()
         instruction = code[index]
-        written, may_add = _written(instruction), instruction.opcode.startswith("HGMMA")
+        written, may_add = _written(instruction), instruction.opcode.startswith(_WGMMAS)
         if any(written & inputs or (written & sums and not may_add) for inputs, sums in groups):
             hazards.add(index)
         groups = _after(instruction, groups)

@@ -28,6 +28,11 @@ struct Tangent {
   static void launch(const Program& program, const CallFrame& frame);
 };
 
+struct Float8Forward {
+  static Program load(Stream stream, const CallFrame& frame);
+  static void launch(const Program& program, const CallFrame& frame);
+};
+
 struct Latent {
   static Program load(Stream stream, const CallFrame& frame);
   static void launch(const Program& program, const CallFrame& frame);

@@ -89,15 +89,7 @@ void Forward::launch(const Program& program, const CallFrame& frame) {
   if (frame.has_attribute("most_ctas")) return launch_splits(program, builder, call, params);
 
   require(!call.token_starts, "packed tokens need the kernel that splits keys");
-  params.schedule = builder.schedule(1, program.multiprocessors());
-  const u32 items = params.schedule.all_parts * params.schedule.tiles;
-  const u32 blocks = persistent_blocks(program, items);
-  u32* counts = builder.workspace<u32>("claimed", 2);
-  if (blocks < items) {
-    program.zero_words(counts, 2);
-    params.schedule.claimed = counts;
-    params.claimed_blanks = counts + 1;
-  }
+  const u32 blocks = schedule_forward(program, builder, params);
   program.launch(kForward, blocks, builder.threads, params);
 }
 

@@ -49,4 +49,19 @@ inline u32 persistent_blocks(const Program& program, u32 items) {
   return std::min(items, u32(program.multiprocessors()));
 }
 
+// Fills in the schedule, and zeroes its counts. Returns the number of blocks to launch.
+inline u32 schedule_forward(const Program& program, const ParamsBuilder& builder,
+                            ForwardParams& params) {
+  params.schedule = builder.schedule(1, program.multiprocessors());
+  const u32 items = params.schedule.all_parts * params.schedule.tiles;
+  const u32 blocks = persistent_blocks(program, items);
+  u32* counts = builder.workspace<u32>("claimed", 2);
+  if (blocks < items) {
+    program.zero_words(counts, 2);
+    params.schedule.claimed = counts;
+    params.claimed_blanks = counts + 1;
+  }
+  return blocks;
+}
+
 }  // namespace jax_gqa::sm90

@@ -37,6 +37,13 @@ EMULATOR_INLINE float greater(float a, float b) {
 EMULATOR_INLINE float lesser(float a, float b) { return -greater(-a, -b); }
 EMULATOR_INLINE float saturated(float x) { return lesser(greater(x, 0), 1); }
 
+EMULATOR_INLINE u32 saturated_byte(int x) { return x < 0 ? 0 : x > 255 ? 255 : x; }
+
+// It saturates, and NaN gives 0.
+EMULATOR_INLINE int nearest_integer(float x) {
+  return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : int(__builtin_rintf(greater(x, -0x1p31f)));
+}
+
 constexpr u32 size_of(Type type) {
   return type < Type::kF16 ? 1 : type < Type::kTf32 ? 2 : type < Type::kU64 ? 4 : 8;
 }

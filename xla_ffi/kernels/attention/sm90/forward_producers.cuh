@@ -22,14 +22,18 @@ struct QuantizedBytes {
   QuantizedTile<kValueDim>::Bytes values;
 };
 
+// For float8.cu an element is two bytes, and the values are transposed, with eight more channels.
+using ValueTile =
+    SharedTile<kFloat8 ? kValueDim + 8 : kKeyTile, kFloat8 ? kKeyTile / 2 : kValueDim>;
+
 struct ForwardShared {
   // A tile's output leaves through the buffer that held its queries.
   union {
     SharedTile<kQueryTile, kHeadDim> queries;
     SharedTile<kQueryTile, kValueDim> outputs;
   } rows[kQueryStages];
-  SharedTile<kKeyTile, kHeadDim> keys[kKeyStages];
-  TileAndOnes<SharedTile<kKeyTile, kValueDim>, kOnesFollowValues> values[kKeyStages];
+  SharedTile<kKeyTile, kFloat8 ? kHeadDim / 2 : kHeadDim> keys[kKeyStages];
+  TileAndOnes<ValueTile, kOnesFollowValues> values[kKeyStages];
   union {  // a cache has no bias, and an empty member would cost the next its alignment
     BiasTiles::Stages bias_stages;
     QuantizedBytes bytes;
