@@ -314,12 +314,14 @@ AttentionCall parse_forward(const CallFrame& frame, bool has_bounds) {
   return call;
 }
 
-AttentionGradCall parse_backward(const CallFrame& frame) {
+AttentionGradCall parse_backward(const CallFrame& frame, bool has_output) {
   const Parser parser(frame);
   const AttentionShape& shape = parser.shape;
   auto call = parse_inputs<AttentionGradCall>(frame, parser, Side::kOperand);
-  call.output = parser.per_query(Side::kOperand, "output", shape.value_dim);
-  if (ffi::ByteWidth(call.type) == 2) call.low_bits = parser.low_bits(Side::kOperand);
+  if (has_output) {
+    call.output = parser.per_query(Side::kOperand, "output", shape.value_dim);
+    if (ffi::ByteWidth(call.type) == 2) call.low_bits = parser.low_bits(Side::kOperand);
+  }
   call.output_grad = parser.per_query(Side::kOperand, "output_grad", shape.value_dim);
   if (frame.has("lse_grad")) call.lse_grad = parser.statistic(Side::kOperand, "lse_grad");
   call.query_grad = parser.per_query(Side::kResult, "query_grad", shape.head_dim);

@@ -159,7 +159,7 @@ struct AuxGradCall : AttentionInputs {
 // All throw std::invalid_argument when the buffers disagree. Without `has_bounds`, the call's
 // `bounds` is null; see gpu/launch/portable.cc.
 AttentionCall parse_forward(const CallFrame& frame, bool has_bounds = true);
-AttentionGradCall parse_backward(const CallFrame& frame);
+AttentionGradCall parse_backward(const CallFrame& frame, bool has_output = true);
 TangentCall parse_tangent(const CallFrame& frame);
 ScoreGradCall parse_score_grad(const CallFrame& frame);
 AuxGradCall parse_aux_grad(const CallFrame& frame);

@@ -192,7 +192,7 @@ _with_bias = _WithBias("attention")
 
 def fused(inputs: Inputs, spec: Spec) -> Results:
     """One call on the kernels."""
-    inputs = meshes.vary_alike(inputs)
+    inputs, spec = meshes.vary_alike(inputs), spec.replace(whole_softmax=inputs.sinks is None)
     return (
         differentiable(inputs, spec, Passes()) if inputs.bias is None else _with_bias(inputs, spec)
     )

@@ -100,7 +100,7 @@ class _Pass(Op[In, Out, Spec]):
                 return grouping.run_grouped(again, given, spec).named()
             stays_whole = context.free.devices == 1 and not context.for_export
             call = self._call(given, spec)
-            if stays_whole and (parts := launch.batch_parts(context.platform, call)) > 1:
+            if stays_whole and (parts := launch.batch_parts(context.platform, call, plan)) > 1:
                 return _summed_in_parts(call, plan, parts)
             return launch.run(call, plan, stays_whole)
 

@@ -10,6 +10,7 @@ target_sources(
           xla_ffi/gpu/launch/norm.cc
           xla_ffi/gpu/launch/portable.cc
           xla_ffi/gpu/launch/problem_builder.cc
+          xla_ffi/gpu/launch/short.cc
           xla_ffi/gpu/launch/sm90.cc
           xla_ffi/gpu/launch/sm90_builder.cc
           xla_ffi/gpu/launch/tiles.cc

@@ -56,6 +56,7 @@ class Plan:
     prepare: Callable[[Buffers], Buffers] = dict  # puts operands into the kernel's own forms
     token_major: bool = True  # keep the caller's [B, T, N, D] order in memory
     channel_multiple: int = 8  # GPU kernels move that many at a time, so head sizes are padded
+    omitted: tuple[str, ...] = ()  # operands that it does not read, or the result `low_bits`
     takes_bound_terms: bool = False  # in place of `bounds`
     # With packed tokens, a second call may take the sequences that have more queries than that.
     most_queries: int | None = None

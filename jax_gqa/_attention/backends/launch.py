@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
 from jax_gqa._attention import dropout
-from jax_gqa._attention.backends import gpu, portable, sm90, sm90_latent
+from jax_gqa._attention.backends import gpu, portable, short, sm90, sm90_latent
 from jax_gqa._attention.backends.gpu import Call, Plan
 from jax_gqa._attention.mask import BOUND_TERMS
 from jax_gqa._attention.spec import LONGEST_DECODED_QUERY
@@ -75,6 +75,8 @@ def select(platform: str | None, call: Call) -> Plan:
         programs = bytecode.attributes(call.kind, call.spec.score_mod, call.spec.mask_mod)
         return Plan(f"attention_{call.kind}", programs, token_major=is_short, channel_multiple=1)
     target, variant = _gpu_target(platform), gpu.variant_of(call)
+    if plan := short.plan(call, variant, target):
+        return plan
     for family in (sm90_latent, sm90) if _has_sm90_kernels(target) else ():
         if family.serves(call, variant):
             plan = family.plan(call, variant)
@@ -83,13 +85,15 @@ def select(platform: str | None, call: Call) -> Plan:
     return portable.plan(call, variant, target)
 
 
-def batch_parts(platform: str | None, call: Call) -> int:
+def batch_parts(platform: str | None, call: Call, plan: Plan) -> int:
     """In how many parts a GPU should sum the scores' gradient over the first batch axis.
 
     A block takes a tile of the result, so a small bias would leave most of the card idle.
     """
     rank = len(call.rows) + 1
     if platform == "cpu" or -rank not in call.spec.summed_axes or rank not in (5, 6):
+        return 1
+    if plan.handler == "short_score_grad":  # which makes its own parts
         return 1
     *slices, rows, keys = call.results.named()["score_grad"].shape
     tiles = math.prod(slices) * -(-rows // 64) * -(-keys // 128)
@@ -101,6 +105,8 @@ def batch_parts(platform: str | None, call: Call) -> int:
 def _buffers(side: Operands, plan: Plan) -> dict[str, Buffer]:
     found = {}
     for name, array in sorted(side.named().items()):
+        if name in plan.omitted:
+            continue
         axes, layout = side.fields()[name].axes, None
         if axes[-1:] in (("D",), ("Dv",)):
             channels = -(-array.shape[-1] // plan.channel_multiple) * plan.channel_multiple
@@ -140,6 +146,12 @@ def buffers(call: Call, plan: Plan) -> tuple[dict[str, Buffer], dict[str, Buffer
     return operands, results, attributes | dict(plan.attributes)
 
 
+def _own_low_bits(output: jax.Array) -> jax.Array:
+    """Those that add nothing to the output. XLA drops them, except for a second derivative."""
+    bits = jax.lax.bitcast_convert_type(output.astype(np.float32), np.uint32)
+    return (bits >> 2).astype(np.uint16)
+
+
 def run(call: Call, plan: Plan, stays_whole: bool) -> dict[str, jax.Array]:
     """The results, by field. `stays_whole` promises that XLA will never shard the call."""
     operands, results, attributes = buffers(call, plan)
@@ -157,6 +169,8 @@ def run(call: Call, plan: Plan, stays_whole: bool) -> dict[str, jax.Array]:
                 term = term[(..., *[0] * (rule.alike_axes if is_scalar else 1))]
                 operands[name] = Buffer(term)
     arrays = ffi.call(plan.handler, operands, results, attributes, shardable=not on_terms)
+    if call.kind == "forward" and "low_bits" in plan.omitted:
+        arrays["low_bits"] = _own_low_bits(arrays["output"])
     return {name: arrays[name][..., : x.shape[-1]] for name, x in call.results.named().items()}
 
 

@@ -7,7 +7,6 @@ docs/internals/portable-kernels.md explains.
 
 import dataclasses
 import enum
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -363,6 +362,12 @@ def decoding_plan(call: Call, variant: Variant, target: Target) -> Plan:
     return Plan("attention_decode", traits.attributes(), scratch=scratch, takes_bound_terms=True)
 
 
+def with_segment_tables(buffers: gpu.Buffers) -> gpu.Buffers:
+    """To these kernels' tables a row is a query, whichever way round the kernel works."""
+    tiles = _SUMMARY_TOKENS, _SUMMARY_TOKENS
+    return gpu.with_segment_tables(buffers, tiles, keys_are_rows=False)
+
+
 def _streaming_plan(call: Call, variant: Variant, target: Target) -> Plan:
     if call.kind == "aux_grad" and variant.reproducible:
         raise KernelError(
@@ -376,10 +381,7 @@ def _streaming_plan(call: Call, variant: Variant, target: Target) -> Plan:
         workspaces = {"query_terms": _QUERY_TERM_FLOATS * math.prod(call.rows[-2:])}
     else:
         attributes, workspaces = streaming(call.kind, variant, target).attributes(), {}
-    # To these kernels' tables a row is a query, whichever way round the kernel works.
-    tiles = _SUMMARY_TOKENS, _SUMMARY_TOKENS
-    prepare = functools.partial(gpu.with_segment_tables, tiles=tiles, keys_are_rows=False)
-    return Plan(f"portable_{call.kind}", attributes, workspaces, prepare=prepare)
+    return Plan(f"portable_{call.kind}", attributes, workspaces, prepare=with_segment_tables)
 
 
 def _gains_by_splitting_keys(call: Call, variant: Variant, target: Target) -> bool:

@@ -72,6 +72,25 @@ struct Decode {
 
 }  // namespace portable
 
+namespace short_keys {
+
+struct Forward {
+  static Program load(Stream stream, const CallFrame& frame);
+  static void launch(const Program& program, const CallFrame& frame);
+};
+
+struct Backward {
+  static Program load(Stream stream, const CallFrame& frame);
+  static void launch(const Program& program, const CallFrame& frame);
+};
+
+struct ScoreGrad {
+  static Program load(Stream stream, const CallFrame& frame);
+  static void launch(const Program& program, const CallFrame& frame);
+};
+
+}  // namespace short_keys
+
 namespace tiles {
 
 struct Settle {

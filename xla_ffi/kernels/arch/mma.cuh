@@ -43,8 +43,8 @@ struct Square {
 // copies 4% of the memory's speed. Elsewhere each row has 16 spare bytes.
 constexpr bool kSwizzled = kHasSquareLoads && !kFloat32;
 
-template <int kRows, int kColumns>
-class alignas(kSwizzled ? 128 : 16) SharedMatrix {
+template <int kRows, int kColumns, bool kSwizzles = kSwizzled>
+class alignas(kSwizzles ? 128 : 16) SharedMatrix {
  public:
   static constexpr int kOperandsPerLoad = 1;
 
@@ -55,13 +55,16 @@ class alignas(kSwizzled ? 128 : 16) SharedMatrix {
   JAX_GQA_INLINE Square right(int down, int across) const {
     return read<true, false>(down, across);
   }
+  JAX_GQA_INLINE Square transposed_left(int down, int across) const {
+    return read<false, true>(down, across);
+  }
   JAX_GQA_INLINE Square transposed_right(int down, int across) const {
     return read<true, true>(down, across);
   }
 
   // Unit `unit`, which is below 8, of the 128 bytes that start at `first_column`.
   JAX_GQA_INLINE void* place_of(int row, int first_column, u32 unit) {
-    return &elements_[row][first_column + (kSwizzled ? unit ^ u32(row) % 8 : unit) * kUnit];
+    return &elements_[row][first_column + (kSwizzles ? unit ^ u32(row) % 8 : unit) * kUnit];
   }
 
   // `column` is even.
@@ -81,13 +84,14 @@ class alignas(kSwizzled ? 128 : 16) SharedMatrix {
 
  private:
   static constexpr int kUnit = 16 / sizeof(Element);
-  static constexpr int kPitch = kSwizzled ? (kColumns + 63) / 64 * 64 : kColumns + kUnit;
+  static constexpr int kPitch = kSwizzles ? (kColumns + 63) / 64 * 64 : kColumns + kUnit;
 
   template <bool kAsRight, bool kTransposed>
   JAX_GQA_INLINE Square read(int down, int across) const {
     if constexpr (kSwizzled) {
       u32 words[4];
-      load_square<kAsRight, kTransposed>(words, elements_, sizeof(elements_[0]), down, across);
+      load_square<kAsRight, kTransposed, kSwizzles>(words, elements_, sizeof(elements_[0]), down,
+                                                    across);
       return Square::of(
           [&](int half, int group) { return ElementPair{{words[2 * group + half]}}; });
     } else {

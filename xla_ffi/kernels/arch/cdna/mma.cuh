@@ -10,7 +10,7 @@ namespace jax_gqa {
 
 constexpr bool kHasSquareLoads = false;
 
-template <bool kAsRight, bool kTransposed>
+template <bool kAsRight, bool kTransposed, bool kSwizzles = true>
 JAX_GQA_INLINE void load_square(u32*, const void*, int, int, int) {}
 
 // gfx90a's float16 instruction takes anything below 6e-5 as 0, and most weights of a long row are.

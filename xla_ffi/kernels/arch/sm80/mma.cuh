@@ -22,15 +22,17 @@ JAX_GQA_INLINE void load_matrices_transposed(u32* words, u32 address) {
                : "memory");
 }
 
-// A square of 16-bit elements from a swizzled tile; see SharedMatrix. A product wants a right
-// operand's words 0 and 2 in adjacent registers, so those are loaded in that order.
-template <bool kAsRight, bool kTransposed>
+// A square of 16-bit elements from a swizzled or padded tile; see SharedMatrix. A product wants a
+// right operand's words 0 and 2 in adjacent registers, so those are loaded in that order.
+template <bool kAsRight, bool kTransposed, bool kSwizzles = true>
 JAX_GQA_INLINE void load_square(u32* words, const void* tile, int row_bytes, int down, int across) {
   const int inner = lane() / 8 % 2, outer = lane() / 16;
   const int lower = kAsRight != kTransposed ? outer : inner, unit = inner + outer - lower;
-  const u32 own =
-      shared_address(tile) + (8 * lower + lane() % 8) * row_bytes + (unit ^ lane() % 8) * 16;
-  const u32 address = (own ^ across % 4 * 32) + (across / 4 * 128 + 16 * down * row_bytes);
+  const u32 own = shared_address(tile) + (8 * lower + lane() % 8) * row_bytes +
+                  (kSwizzles ? unit ^ lane() % 8 : unit) * 16;
+  const u32 address = kSwizzles
+                          ? (own ^ across % 4 * 32) + (across / 4 * 128 + 16 * down * row_bytes)
+                          : own + (across * 32 + 16 * down * row_bytes);
   u32 loaded[4];
   if constexpr (kTransposed) {
     load_matrices_transposed(loaded, address);

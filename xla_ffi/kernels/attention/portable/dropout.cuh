@@ -11,7 +11,7 @@ namespace jax_gqa::portable {
 
 class KeptBits {
  public:
-  // The whole block draws it.
+  // The whole block draws it. Unless the tile has 16 queries, `first_query` is a multiple of 32.
   JAX_GQA_INLINE void draw(const DropoutSource& source, int first_query, int first_key) {
 #pragma unroll 1
     for (int word = thread_index(); word < kWordsDown * kKeyTile; word += kThreads) {
@@ -44,7 +44,6 @@ class KeptBits {
 
  private:
   static constexpr int kWordsDown = (kQueryTile + 31) / 32;
-  static_assert(kQueryTile == 16 || kQueryTile % 32 == 0);
 
   // The top bits of four bytes.
   JAX_GQA_INLINE static u32 nibble(u32 flags) { return (flags & 0x80808080u) * 0x00204081u >> 28; }

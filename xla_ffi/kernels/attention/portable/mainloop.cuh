@@ -7,6 +7,7 @@
 namespace jax_gqa::portable {
 
 struct Stage : ColumnBlock {
+  static_assert(kQueryTile == 16 || kQueryTile % 32 == 0);
   KeptBits kept;
   QueryTerms terms[kKeysAreRows ? kColumnBlock : 1];
 

@@ -1,6 +1,7 @@
-// The rows that a wave keeps while columns stream past, and their results.
+// The rows that a wave keeps while columns stream past.
 #pragma once
 
+#include "results.cuh"
 #include "scaling.cuh"
 
 namespace jax_gqa::portable {
@@ -68,44 +69,6 @@ class RowOperand {
   Square held_[kSquares * kSlices];
   QueryScaling scalings_[kSquares];
 };
-
-// The whole wave writes pair_of(x, y) for the adjacent elements of one of each lane's rows. A row
-// that does not exist has no `channels`.
-template <int kChannels, class PairOf>
-JAX_GQA_INLINE void write_pairs(Element* line, int channels, Fragment<kChannels>& rows, int half,
-                                PairOf pair_of) {
-  const auto pair = [&](int group) {
-    return pair_of(rows.at(group, half, 0), rows.at(group, half, 1));
-  };
-  if constexpr (kQuadStep == 1 && !kFloat32 &&
-                !kByteCache) {  // a quad's pairs would fill half a sector
-    static_assert(kChannels % 32 == 0);
-    JAX_GQA_UNROLL
-    for (int first = 0; first < kChannels / 8; first += 4) {
-      u32 words[4];
-      JAX_GQA_UNROLL
-      for (int i = 0; i < 4; ++i) words[i] = pair(first + i).words[0];
-      quad_transpose(words);  // now each lane holds one whole group
-      if (const int column = 8 * (first + place_in_quad()); column < channels) {
-        store_vector(line + column, words);
-      }
-    }
-  } else {
-    JAX_GQA_UNROLL
-    for (int group = 0; group < kChannels / 8; ++group) {
-      if (channel_of_pair(group) >= channels) break;
-      pair(group).store(line + channel_of_pair(group));
-    }
-  }
-}
-
-// Writes convert(x), rounded, for each element.
-template <int kChannels, class Convert>
-JAX_GQA_INLINE void write_row(Element* line, int channels, Fragment<kChannels>& rows, int half,
-                              Convert convert) {
-  write_pairs(line, channels, rows, half,
-              [&](float x, float y) { return ElementPair::rounding(convert(x), convert(y)); });
-}
 
 // A lane's part of the dot product of two rows, which give their pairs by group.
 template <int kChannels, class Left, class Right>

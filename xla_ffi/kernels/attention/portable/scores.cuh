@@ -57,12 +57,34 @@ class Mask {
     }
   }
 
+  // The same for a block that starts at column 0 and is the only one. It needs no branch, and with
+  // bounds alone takes about one instruction for a score.
+  JAX_GQA_INLINE void apply_to_only_block(Scores& scores) const {
+    if constexpr (kMask || kHasMaskMod || kSegments) return apply(scores, 0, false, kEdgeTile);
+    u32 visible[kLaneRows];
+    JAX_GQA_UNROLL
+    for (int half = 0; half < kLaneRows; ++half) {
+      const Range seen = bounds_.keys_of(tokens_[half]);
+      visible[half] = own_columns_before(seen.end) & ~own_columns_before(seen.begin);
+    }
+    scores.for_each([&](float& score, int group, int half, int odd) {
+      score = visible[half] >> (2 * group + odd) & 1 ? score : minus_infinity();
+    });
+  }
+
   template <class Function>
   JAX_GQA_INLINE AuxReader<Function> aux_reader() const {
     return {problem_, mods_, mod_slices_, tokens_};
   }
 
  private:
+  // A bit for each of this lane's columns, of which it has runs of kRun. There are at most 32.
+  JAX_GQA_INLINE static u32 own_columns_before(int end) {
+    constexpr int kRun = column_step(1) == 2 ? 4 : 2;
+    const u32 ahead = clamped(end - fragment_column(0), 0, kColumnBlock);
+    return (u64(1) << (ahead / (4 * kRun) * kRun + smaller(ahead % (4 * kRun), kRun))) - 1;
+  }
+
   template <bool kWithArray>
   JAX_GQA_INLINE void apply_options(Scores& scores, int first_column) const {
     Range seen[kLaneRows];
@@ -122,16 +144,20 @@ class ScoreHooks {
     sequence_ = score_mod.load_sequence(flat_kv_head);
   }
 
-  JAX_GQA_INLINE void add_bias_and_terms(Scores& scores, int first_column) const {
+  JAX_GQA_INLINE float bias_of(int half, int column) const {
+    const ScoreIndex index = {rows_[half].token, column};
+    return bias_at(problem_.score_mod.bias, rows_[half].bias_slice, index.query(), index.key());
+  }
+
+  // With `held`, that is the bias.
+  JAX_GQA_INLINE void add_bias_and_terms(Scores& scores, int first_column,
+                                         Scores* held = nullptr) const {
     scores.for_each([&](float& x, int group, int half, int odd) {
       const Row& row = rows_[half];
       const int column = first_column + fragment_column(group) + odd;
-      const ScoreIndex index = {row.token, column};
-      if constexpr (kBias) {
-        x = score_mod.add_bias(
-            x, bias_at(problem_.score_mod.bias, row.bias_slice, index.query(), index.key()));
-      }
-      x = score_mod.add_terms(x, sequence_, row.head, index);
+      if constexpr (kBias)
+        x = score_mod.add_bias(x, held ? held->at(group, half, odd) : bias_of(half, column));
+      x = score_mod.add_terms(x, sequence_, row.head, ScoreIndex{row.token, column});
     });
   }
 

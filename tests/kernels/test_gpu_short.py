@@ -1,0 +1,89 @@
+"""The kernels for keys that all fit one tile."""
+
+import pytest
+from support import backends
+from support.attention import cancellation, models
+from support.attention.accuracy import check
+from support.attention.problems import DROPOUT, cases, make, random_segment_ids
+from support.gpu import kernel_targets
+
+from jax_gqa._attention.backends import short
+
+on_a_gpu = backends.only(backends.GPU)
+BOTH = {"short_forward", "short_backward"}
+
+
+@pytest.fixture
+def few_blocks(monkeypatch):
+    """Small calls take these kernels too, and each block takes several steps."""
+    monkeypatch.setattr(short, "_fills_the_card", lambda *_: True)
+    monkeypatch.setattr(short, "_parts", lambda *_: 2)
+
+
+def targets_of(problem):
+    step = problem.backend.jit(problem.results_and_grads)
+    return set(kernel_targets.called(step.lower(problem.inputs, problem.cotangents).as_text()))
+
+
+def check_on(problem, wanted):
+    assert targets_of(problem) >= wanted
+    return check(problem)
+
+
+def ragged(T, S):
+    lengths = {"query_seq_lengths": [T, 0, T - 3, 1, T], "key_value_seq_lengths": [S, S, 5, 1, 0]}
+    return {"B": 5, "T": T, "S": S, "return_residual": True, **lengths}
+
+
+@pytest.mark.memcheck
+@pytest.mark.usefixtures("few_blocks")
+@on_a_gpu
+@cases(
+    a_sequence_for_each_step=dict(**ragged(13, 13), N=3, K=3, D=32, is_causal=True),
+    a_tile_for_each_step=dict(**ragged(150, 77), N=6, D=40, Dv=64, local_window_size=(90, 20)),
+    wide_heads=dict(**ragged(21, 30), N=2, K=2, D=200, softcap=3.0, return_max_logit=True),
+)
+def test_sequences_of_unequal_length(backend, case):
+    check_on(make(backend, **case), BOTH)
+
+
+@pytest.mark.memcheck
+@pytest.mark.usefixtures("few_blocks")
+@on_a_gpu
+@cases(
+    windows=dict(**ragged(49, 49), N=2, K=2, D=32, bias="1NTS"),
+    dropout=dict(**ragged(140, 40), N=2, K=2, D=16, bias="B1TS", alibi_slopes=True, **DROPOUT),
+)
+def test_a_bias_has_its_gradient(backend, case):
+    check_on(make(backend, **case), BOTH | {"short_score_grad"})
+
+
+@pytest.mark.usefixtures("few_blocks")
+@backends.only(backends.GPU_FLOAT16)
+def test_masks_segments_and_a_score_mod(backend):
+    ids = random_segment_ids(3, 35, 20)
+    options = {"mask": "B1TS", "query_segment_ids": ids, "model": models.nonlinear}
+    check_on(make(backend, B=3, T=35, **options), BOTH)
+
+
+@pytest.mark.usefixtures("few_blocks")
+@backends.only(*backends.FLOAT32_ON_A_GPU)
+def test_float32(backend):
+    check_on(make(backend, **ragged(40, 24), D=24), BOTH)
+
+
+@pytest.mark.usefixtures("few_blocks")
+@on_a_gpu
+def test_with_sinks_the_backward_pass_gets_low_bits(backend):
+    problem = make(backend, T=40, sinks=True)
+    problem.inputs["value"] += 100
+    assert "short_backward" not in targets_of(problem)
+    check_on(problem, {"short_forward"})
+
+
+@on_a_gpu
+@pytest.mark.parametrize("score", [12, 3000])
+def test_a_large_batch_whose_gradients_cancel(backend, score):
+    problem = make(backend, B=110, T=13, N=3, K=3, D=32)
+    problem.inputs["value"] += 100
+    check_on(cancellation.set_sink_token(problem, score), BOTH)
