@@ -156,6 +156,10 @@ def _merit(call: Call, traits: ShortTraits) -> float:
     across = traits.variant.head_dim // 16 // traits.channel_parts
     loads = 1 / across + traits.key_parts / (traits.key_tile // 16) + 0.5 * (across % 2) / across
     loads *= call.kind == "backward"
+    if call.kind == "score_grad":  # each tile reads the keys again
+        overlap *= traits.query_tile / (traits.query_tile + traits.key_tile)
+    else:
+        overlap *= (1 + 0.1 * traits.one_tile + traits.holds_bias) * (1 - 0.1 / traits.waves)
     return busy**0.4 * filled**0.7 * overlap * (1 - 0.05 * loads)
 
 
