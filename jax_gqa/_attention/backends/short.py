@@ -4,6 +4,7 @@ docs/internals/short-kernels.md explains the choices.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -18,7 +19,7 @@ from jax_gqa._jit.targets import Target
 MOST_KEYS = 128
 _MOST_CHANNELS = 256
 _MOST_WAVES = 8  # in a block
-_REGISTERS = 255
+_REGISTERS = 256
 _LONG_TILE = 128  # the other kernels' rows
 
 
@@ -36,6 +37,7 @@ class ShortTraits:
     one_tile: bool  # each step has keys of its own
     holds_bias: bool
     stages: int
+    grad_keys: int  # of which a wave holds the weights' gradient at once
     key_parts: int = 1  # each wave of the backward kernel sums one of these, by one of the next
     channel_parts: int = 1
 
@@ -48,9 +50,9 @@ class ShortTraits:
     def registers(self) -> int:
         """An estimate, for a lane."""
         variant = self.variant
-        fragments = {"forward": 1, "backward": 2, "score_grad": 3}[self.kernel] + self.holds_bias
+        fragments = 1 + (self.kernel == "score_grad") + self.holds_bias
         fragments += self.kernel != "forward" and bool(variant.softcap or variant.score_mod)
-        columns = fragments * self.key_tile
+        columns = fragments * self.key_tile + self.grad_keys
         if self.kernel == "backward":
             sums = (variant.head_dim + variant.value_dim) * self.key_tile // 16 // self.waves
             columns = max(columns, sums // 2) if self.one_tile else columns + sums
@@ -61,7 +63,13 @@ class ShortTraits:
             or variant.mods
             or (variant.bias and not self.holds_bias)
         )
-        others = 56 + 24 * bool(reads_arrays) + 24 * variant.float32 + 32 * variant.full_precision
+        others = (
+            56
+            + 8 * (variant.head_dim > 96)
+            + 24 * bool(reads_arrays)
+            + 24 * variant.float32
+            + 32 * variant.full_precision
+        )
         return 16 * columns // self.target.lanes + others
 
     def _tile_bytes(self, rows: int, *channels: int) -> int:
@@ -73,6 +81,7 @@ class ShortTraits:
     def shared_bytes(self) -> int:
         channels = self.variant.head_dim, self.variant.value_dim
         rows = self._tile_bytes(self.query_tile, *channels[: 1 + (self.kernel != "forward")])
+        rows += 16 * self.query_tile * (self.kernel == "score_grad")
         keys = self._tile_bytes(self.key_tile, *channels)
         weights = 2 * self._tile_bytes(self.query_tile, self.key_tile) * (self.kernel == "backward")
         kept = 4 * self.key_tile * -(-self.query_tile // 32) if self.variant.dropout else 16
@@ -96,7 +105,7 @@ class ShortTraits:
         )
 
     def build(self) -> compiler.Binary:
-        names = "holds_bias", "stages", "key_parts", "channel_parts", "resident_blocks"
+        names = "holds_bias", "grad_keys", "stages", "key_parts", "channel_parts", "resident_blocks"
         constants = self.variant.constants() | self.for_handler() | {"keys_are_rows": False}
         constants |= {name: getattr(self, name) for name in names}
         source = f"attention/short/{self.kernel}.cu"
@@ -110,6 +119,9 @@ def _candidates(call: Call, variant: Variant, target: Target) -> Iterator[ShortT
     key_tile = _rounded(inputs.key.shape[-2], 16)
     is_shared = inputs.bias is not None and math.prod(inputs.bias.shape[:-4]) == 1
     shares = [(1, 1)]
+    held = {"forward": [0], "score_grad": [16], "backward": [key_tile, *[32] * (key_tile > 32)]}[
+        kernel
+    ]
     if kernel == "backward":
         divisors = [n for n in range(1, key_tile) if key_tile // 16 % n == 0]
         shares = [(n, parts) for n in divisors for parts in range(1, 7) if n * parts <= 12]
@@ -121,7 +133,7 @@ def _candidates(call: Call, variant: Variant, target: Target) -> Iterator[ShortT
             if variant.dropout and rows % 2 and 1 < rows < squares:  # it draws 32 queries at once
                 continue
             one_tile = rows == squares or kernel == "score_grad"
-            for stages in (1,) if target.is_amd else (2, 1):
+            for stages, grad_keys in itertools.product((1,) if target.is_amd else (2, 1), held):
                 yield ShortTraits(
                     kernel=kernel,
                     target=target,
@@ -131,6 +143,7 @@ def _candidates(call: Call, variant: Variant, target: Target) -> Iterator[ShortT
                     one_tile=one_tile,
                     holds_bias=kernel == "score_grad" or (one_tile and is_shared),
                     stages=stages,
+                    grad_keys=grad_keys,
                     key_parts=key_parts,
                     channel_parts=parts,
                 )
@@ -160,6 +173,7 @@ def _merit(call: Call, traits: ShortTraits) -> float:
         overlap *= traits.query_tile / (traits.query_tile + traits.key_tile)
     else:
         overlap *= (1 + 0.1 * traits.one_tile + traits.holds_bias) * (1 - 0.1 / traits.waves)
+    overlap *= 0.88 if call.kind == "backward" and traits.grad_keys < traits.key_tile else 1
     return busy**0.4 * filled**0.7 * overlap * (1 - 0.05 * loads)
 
 

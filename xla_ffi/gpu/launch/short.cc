@@ -118,6 +118,7 @@ void ScoreGrad::launch(const Program& program, const CallFrame& frame) {
   builder.fill(params, 1, builder.tiles_of(call.sums), call.sums.sharers());
   params.output_grad = call.output_grad;
   params.delta = static_cast<const float*>(call.delta);
+  params.group = Divisor::of(call.shape.group);
   params.sums = call.sums;
   const i64 entries = call.sums.slice_start(call.sums.slices());
   builder.launch_in_parts(program, params, entries, 4 * entries);

@@ -3,7 +3,7 @@
 // In each step a wave first takes 16 rows, for which it works out the softmax, delta and dQ. It
 // then takes a share of dK and dV, and sums that over all the rows.
 #include "../common/softmax.cuh"
-#include "step.cuh"
+#include "weight_grads.cuh"
 
 namespace jax_gqa::short_keys {
 
@@ -12,18 +12,19 @@ struct BackwardShared {
   Tile<kQueryTile, kKeyTile> weights, score_grads;
 };
 
-// Turns scores into weights P, and the weights' gradient dP into the scaled products'. Both
-// gradients lack dropout's rescale.
+// Turns products into their gradient, and leaves the weights in `saved`. Both lack dropout's
+// rescale, and the gradient lacks the scale.
 JAX_GQA_INLINE void differentiate(const BackwardParams& params, const Step& step, Scorer& scorer,
-                                  Scores& scores, Scores& grads) {
+                                  const KeptBits& kept, Scores& scores, WeightGrads grads,
+                                  Tile<kQueryTile, kKeyTile>& saved) {
   Scores derivatives;
   OnlineSoftmax<false> softmax;
   const float unit = scorer.apply(step, scores, derivatives);
   softmax.online_softmax(scores, unit);
 
   float deltas[kLaneRows] = {}, inverses[kLaneRows];
-  scores.for_each([&](float& weight, int group, int half, int odd) {
-    deltas[half] = fmaf(weight, grads.at(group, half, odd), deltas[half]);
+  grads.for_each([&](float grad, int group, int half, int odd) {
+    deltas[half] = fmaf(scores.at(group, half, odd), grad, deltas[half]);
   });
   JAX_GQA_UNROLL
   for (int half = 0; half < kLaneRows; ++half) {
@@ -36,10 +37,13 @@ JAX_GQA_INLINE void differentiate(const BackwardParams& params, const Step& step
     if (params.delta && row.exists && leads_quad())
       params.delta[step.flat_query(row)] = deltas[half] * step.rescale();
   }
-  scores.for_each([&](float& weight, int group, int half, int odd) {
-    weight *= inverses[half];
-    float& grad = grads.at(group, half, odd);
-    grad = weighted((grad - deltas[half]) * derivatives.at(group, half, odd), weight);
+  scores.scale_rows(inverses);
+  Scores dropped = scores;
+  scorer.drop(kept, dropped);
+  Weights(dropped).write(saved, scorer.square);
+  grads.for_each_again([&](float grad, int group, int half, int odd) {
+    float& weight = scores.at(group, half, odd);
+    weight = weighted((grad - deltas[half]) * derivatives.at(group, half, odd), weight);
   });
 }
 
@@ -116,12 +120,8 @@ jax_gqa_short_backward(JAX_GQA_PARAMS BackwardParams params) {
   const auto take_rows = [&](const Step& step, const QueriesAndGrads& rows, const Keys& keys,
                              const KeptBits& kept) {
     Scores scores = products(rows.queries, wave, keys.keys);
-    Scores grads = products(rows.output_grads, wave, keys.values);
-    scorer.drop(kept, grads);
-    differentiate(params, step, scorer, scores, grads);
-    scorer.drop(kept, scores);
-    Weights(scores).write(shared.weights, wave);
-    const Weights score_grads(grads);
+    differentiate(params, step, scorer, kept, scores, {rows, wave, keys, kept}, shared.weights);
+    const Weights score_grads(scores);
     score_grads.write(shared.score_grads, wave);
     ResultRow results[kLaneRows];
     JAX_GQA_UNROLL

@@ -42,6 +42,7 @@ struct BackwardParams : Inputs {
 struct ScoreGradParams : Inputs {
   Strided output_grad;
   const float* delta;
+  Divisor group;
   Broadcast sums;
   float* partials;  // [parts, *sums], or null
   ModArrays mods;

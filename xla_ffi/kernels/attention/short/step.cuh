@@ -141,16 +141,6 @@ struct Queries {
   }
 };
 
-struct QueriesAndGrads : Queries {
-  Tile<kQueryTile, kValueDim> output_grads;
-
-  template <class Params>
-  JAX_GQA_INLINE void start_copies(const Params& params, const Step& step) {
-    Queries::start_copies(params, step);
-    step.start_rows(output_grads, params.output_grad, params.problem.value_dim);
-  }
-};
-
 JAX_GQA_INLINE u32 own_place(const Split& split) { return split.places.remainder(block_index()); }
 JAX_GQA_INLINE u32 own_part(const Split& split) { return split.places.quotient(block_index()); }
 
@@ -205,7 +195,7 @@ struct Pipeline {
 class Scorer {
  public:
   JAX_GQA_INLINE Scorer(const ModArrays& mods, const Step& any_step, int square)
-      : mods_(mods), square_(square) {
+      : square(square), mods_(mods) {
     if constexpr (kHoldsBias) {
       const portable::ScoreHooks own = hooks(any_step);
       bias_.for_each([&](float& x, int group, int half, int odd) {
@@ -215,12 +205,12 @@ class Scorer {
   }
 
   JAX_GQA_INLINE Row row(const Step& step, int half) const {
-    return step.row(16 * square_ + fragment_row(half));
+    return step.row(16 * square + fragment_row(half));
   }
 
   JAX_GQA_INLINE void drop(const KeptBits& kept, Scores& numbers) const {
     numbers.for_each([&](float& x, int group, int half, int odd) {
-      if (!kept.keeps(16 * square_, group, half, odd)) x = 0;
+      if (!kept.keeps(16 * square, group, half, odd)) x = 0;
     });
   }
 
@@ -239,17 +229,18 @@ class Scorer {
     return own.score_mod.unit();
   }
 
+  const int square;  // of the tile's rows
+
  private:
   JAX_GQA_INLINE portable::ScoreHooks hooks(const Step& step) const {
     return {*step.inputs, mods_, step.flat_kv_head, step.bounds(), [&](int index) {
-              const Row own = step.row(16 * square_ + index);
+              const Row own = step.row(16 * square + index);
               const u32 head = step.flat_head(own);
               return portable::RowIdentity{own.token, head, ModSlices::of(mods_, head)};
             }};
   }
 
   const ModArrays& mods_;
-  const int square_;
   Scores bias_;
 };
 
