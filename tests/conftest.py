@@ -26,6 +26,7 @@ pytest.register_assert_rewrite("support")
 
 from support import backends  # noqa: E402
 
+from jax_gqa._attention.backends import short  # noqa: E402
 from jax_gqa._core import native  # noqa: E402
 from jax_gqa._jit import compiler  # noqa: E402
 
@@ -92,6 +93,19 @@ def backend(request):
     """Each back end in turn. `backends.only(...)` on a test replaces the list."""
     with jax.enable_x64(request.param.dtype == "float64"):
         yield request.param
+
+
+@pytest.fixture
+def no_short_kernels(monkeypatch):
+    """For tests of the other GPU kernels on many short sequences."""
+    monkeypatch.setattr(short, "_fills_the_card", lambda *_: False)
+
+
+@pytest.fixture
+def short_kernels(monkeypatch):
+    """Small calls take them too, in so few blocks that each has several steps."""
+    monkeypatch.setattr(short, "_fills_the_card", lambda *_: True)
+    monkeypatch.setattr(short, "_most_parts", lambda *_: 2)
 
 
 @pytest.fixture

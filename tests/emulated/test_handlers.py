@@ -14,7 +14,7 @@ from support.gpu.handler_calls import XLA_ERRORS
 
 import jax_gqa
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("no_short_kernels")]
 
 HOPPER, PORTABLE = "", "portable"
 

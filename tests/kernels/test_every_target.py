@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 
+import jax
 import jax.numpy as jnp
 import pytest
 from support.attention import models
-from support.gpu import binaries
+from support.gpu import binaries, handler_calls
 from support.gpu.builds import (
     AMD,
     NVIDIA,
@@ -16,8 +17,9 @@ from support.gpu.builds import (
     with_mods,
 )
 
+import jax_gqa
 from jax_gqa.__main__ import main
-from jax_gqa._attention.backends import portable
+from jax_gqa._attention.backends import portable, short
 from jax_gqa._attention.backends.gpu import (
     HEAD_SIZES,
     LATENT_SIZES,
@@ -70,6 +72,17 @@ def test_float16_does_not_spill(target, kernel):  # noqa: F811
     binary = layout_of(kernel, Variant(False, 128, 128), target).build()
     assert binary.spilled_bytes == 0
     assert multiplies_matrices(binary)
+
+
+@on(("sm_86", "NVRTC"), ("gfx942", "clang"))
+def test_short_sequences_with_a_bias_do_not_spill(target, monkeypatch):  # noqa: F811
+    built, build = [], short.ShortTraits.build
+    monkeypatch.setattr(short.ShortTraits, "build", lambda x: built.append(build(x)) or built[-1])
+    monkeypatch.setenv("JAX_GQA_TARGET", target.name)
+    step = jax.value_and_grad(lambda x, bias: jax_gqa.attention(x, x, x, bias).sum(), (0, 1))
+    arrays = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((512, 49, 4, 32), (4, 49, 49)))
+    handler_calls.calls_of(step, *arrays, platform="rocm" if target.is_amd else "cuda")
+    assert [x.spilled_bytes for x in built] == [0, 0, 0]
 
 
 @on(("sm_90a", "NVRTC"))

@@ -7,17 +7,8 @@ from support.attention.accuracy import check
 from support.attention.problems import DROPOUT, cases, make, random_segment_ids
 from support.gpu import kernel_targets
 
-from jax_gqa._attention.backends import short
-
 on_a_gpu = backends.only(backends.GPU)
 BOTH = {"short_forward", "short_backward"}
-
-
-@pytest.fixture
-def few_blocks(monkeypatch):
-    """Small calls take these kernels too, and each block takes several steps."""
-    monkeypatch.setattr(short, "_fills_the_card", lambda *_: True)
-    monkeypatch.setattr(short, "_parts", lambda *_: 2)
 
 
 def targets_of(problem):
@@ -36,7 +27,7 @@ def ragged(T, S):
 
 
 @pytest.mark.memcheck
-@pytest.mark.usefixtures("few_blocks")
+@pytest.mark.usefixtures("short_kernels")
 @on_a_gpu
 @cases(
     a_sequence_for_each_step=dict(**ragged(13, 13), N=3, K=3, D=32, is_causal=True),
@@ -48,7 +39,7 @@ def test_sequences_of_unequal_length(backend, case):
 
 
 @pytest.mark.memcheck
-@pytest.mark.usefixtures("few_blocks")
+@pytest.mark.usefixtures("short_kernels")
 @on_a_gpu
 @cases(
     windows=dict(**ragged(49, 49), N=2, K=2, D=32, bias="1NTS"),
@@ -58,7 +49,7 @@ def test_a_bias_has_its_gradient(backend, case):
     check_on(make(backend, **case), BOTH | {"short_score_grad"})
 
 
-@pytest.mark.usefixtures("few_blocks")
+@pytest.mark.usefixtures("short_kernels")
 @backends.only(backends.GPU_FLOAT16)
 def test_masks_segments_and_a_score_mod(backend):
     ids = random_segment_ids(3, 35, 20)
@@ -66,13 +57,13 @@ def test_masks_segments_and_a_score_mod(backend):
     check_on(make(backend, B=3, T=35, **options), BOTH)
 
 
-@pytest.mark.usefixtures("few_blocks")
+@pytest.mark.usefixtures("short_kernels")
 @backends.only(*backends.FLOAT32_ON_A_GPU)
 def test_float32(backend):
     check_on(make(backend, **ragged(40, 24), D=24), BOTH)
 
 
-@pytest.mark.usefixtures("few_blocks")
+@pytest.mark.usefixtures("short_kernels")
 @on_a_gpu
 def test_with_sinks_the_backward_pass_gets_low_bits(backend):
     problem = make(backend, T=40, sinks=True)
@@ -87,3 +78,14 @@ def test_a_large_batch_whose_gradients_cancel(backend, score):
     problem = make(backend, B=110, T=13, N=3, K=3, D=32)
     problem.inputs["value"] += 100
     check_on(cancellation.set_sink_token(problem, score), BOTH)
+
+
+@pytest.mark.usefixtures("short_kernels")
+@on_a_gpu
+def test_a_long_forward_pass_writes_no_low_bits(backend):
+    """On Hopper it is not the short kernel's, but the backward pass is."""
+    problem = make(backend, T=250, S=77, N=6, D=40, Dv=64)
+    problem.inputs["value"] += 100
+    step = backend.jit(problem.results_and_grads)
+    assert "low_bits" not in step.lower(problem.inputs, problem.cotangents).as_text()
+    check_on(problem, {"short_backward"})

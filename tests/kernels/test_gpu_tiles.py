@@ -6,7 +6,11 @@ from support import backends
 from support.attention.accuracy import check
 from support.attention.problems import cases, make, with_and_without_dropout
 
-pytestmark = [backends.only(*backends.EACH_GPU_TILING), with_and_without_dropout]
+pytestmark = [
+    backends.only(*backends.EACH_GPU_TILING),
+    with_and_without_dropout,
+    pytest.mark.usefixtures("no_short_kernels"),
+]
 
 
 def test_many_tiles_some_of_them_empty(backend, dropout):

@@ -75,8 +75,12 @@ def select(platform: str | None, call: Call) -> Plan:
         programs = bytecode.attributes(call.kind, call.spec.score_mod, call.spec.mask_mod)
         return Plan(f"attention_{call.kind}", programs, token_major=is_short, channel_multiple=1)
     target, variant = _gpu_target(platform), gpu.variant_of(call)
-    if plan := short.plan(call, variant, target):
-        return plan
+    if short.needs_no_low_bits(call, variant, target):
+        results, spec = call.results.replace(low_bits=None), call.spec.replace(precise_output=False)
+        plan = select(platform, dataclasses.replace(call, results=results, spec=spec))
+        return dataclasses.replace(plan, omitted=(*plan.omitted, "low_bits"))
+    if of_short_keys := short.plan(call, variant, target, _has_sm90_kernels(target)):
+        return of_short_keys
     for family in (sm90_latent, sm90) if _has_sm90_kernels(target) else ():
         if family.serves(call, variant):
             plan = family.plan(call, variant)

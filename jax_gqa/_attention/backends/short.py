@@ -12,15 +12,16 @@ import numpy as np
 
 from jax_gqa._attention.backends import portable
 from jax_gqa._attention.backends.gpu import Call, Plan, Variant
-from jax_gqa._attention.spec import LONGEST_DECODED_QUERY, CacheInputs
+from jax_gqa._attention.spec import LONGEST_DECODED_QUERY, MAX_LENGTH, CacheInputs
 from jax_gqa._jit import compiler
 from jax_gqa._jit.targets import Target
 
-MOST_KEYS = 128
+_MOST_KEYS = 128
 _MOST_CHANNELS = 256
-_MOST_WAVES = 8  # in a block
-_REGISTERS = 256
+_MOST_ROW_WAVES, _MOST_WAVES = 8, 12  # in a block; only the backward kernel has more than rows need
+_MOST_CHANNEL_PARTS = 6
 _LONG_TILE = 128  # the other kernels' rows
+_MOST_SUMMED_ROUNDS = 2  # of blocks that write partial results; it bounds their workspace
 
 
 def _rounded(size: int, multiple: int) -> int:
@@ -35,9 +36,8 @@ class ShortTraits:
     query_tile: int
     key_tile: int
     one_tile: bool  # each step has keys of its own
-    holds_bias: bool
+    holds_bias: bool  # in registers, since all of a block's steps have the same
     stages: int
-    grad_keys: int  # of which a wave holds the weights' gradient at once
     key_parts: int = 1  # each wave of the backward kernel sums one of these, by one of the next
     channel_parts: int = 1
 
@@ -47,29 +47,26 @@ class ShortTraits:
         return self.key_parts * self.channel_parts if is_backward else self.query_tile // 16
 
     @property
+    def loops(self) -> bool:
+        """Else a block takes one step, having nothing to carry over to another."""
+        return self.stages > 1 or self.holds_bias or not self.one_tile
+
+    @property
     def registers(self) -> int:
         """An estimate, for a lane."""
-        variant = self.variant
-        fragments = 1 + (self.kernel == "score_grad") + self.holds_bias
-        fragments += self.kernel != "forward" and bool(variant.softcap or variant.score_mod)
-        columns = fragments * self.key_tile + self.grad_keys
-        if self.kernel == "backward":
-            sums = (variant.head_dim + variant.value_dim) * self.key_tile // 16 // self.waves
+        variant, keys = self.variant, self.key_tile
+        derivatives = keys * bool(variant.softcap or variant.score_mod)
+        columns = keys * (1 + self.holds_bias)
+        if self.kernel == "score_grad":
+            columns += keys + derivatives + 16
+        elif self.kernel == "backward":
+            columns += keys + derivatives
+            sums = (variant.head_dim + variant.value_dim) * keys // 16 // self.waves
             columns = max(columns, sums // 2) if self.one_tile else columns + sums
-        reads_arrays = (
-            variant.mask
-            or variant.segments
-            or variant.dropout
-            or variant.mods
-            or (variant.bias and not self.holds_bias)
-        )
-        others = (
-            56
-            + 8 * (variant.head_dim > 96)
-            + 24 * bool(reads_arrays)
-            + 24 * variant.float32
-            + 32 * variant.full_precision
-        )
+        reads = variant.mask, variant.segments, variant.dropout, variant.mods
+        reads_arrays = any(reads) or bool(variant.bias and not self.holds_bias)
+        others = 56 + 8 * (variant.head_dim > 96) + 24 * reads_arrays
+        others += 24 * variant.float32 + 32 * variant.full_precision
         return 16 * columns // self.target.lanes + others
 
     def _tile_bytes(self, rows: int, *channels: int) -> int:
@@ -91,12 +88,13 @@ class ShortTraits:
     @property
     def resident_blocks(self) -> int:
         """On each multiprocessor, by its four register files and its shared memory. It may be 0."""
-        waves = 4 * min(512 // _rounded(self.registers, 8), 8) * (self.registers <= _REGISTERS)
-        counts = range(min(waves // self.waves, 16 + 16 * (self.target.shared_kib > 99)), 0, -1)
+        waves = 4 * min(512 // _rounded(self.registers, 8), 8) * (self.registers <= 256)
+        most_blocks = 32 if self.target.shared_kib > 99 else 16
+        counts = range(min(waves // self.waves, most_blocks), 0, -1)
         return next((n for n in counts if self.shared_bytes <= self.target.shared_bytes(n)), 0)
 
     def for_handler(self) -> dict[str, int]:
-        names = "query_tile", "key_tile", "one_tile", "shared_bytes"
+        names = "query_tile", "key_tile", "one_tile", "loops", "shared_bytes", "resident_blocks"
         sizes = "head_dim", "value_dim", "element_bytes"
         return (
             {name: getattr(self, name) for name in names}
@@ -105,35 +103,36 @@ class ShortTraits:
         )
 
     def build(self) -> compiler.Binary:
-        names = "holds_bias", "grad_keys", "stages", "key_parts", "channel_parts", "resident_blocks"
+        names = "holds_bias", "stages", "key_parts", "channel_parts"
         constants = self.variant.constants() | self.for_handler() | {"keys_are_rows": False}
         constants |= {name: getattr(self, name) for name in names}
         source = f"attention/short/{self.kernel}.cu"
         return compiler.build(source, constants, self.target.name, self.variant.generated())
 
 
-def _candidates(call: Call, variant: Variant, target: Target) -> Iterator[ShortTraits]:
+def _packed_rows(call: Call) -> int:
     *_, group, queries = call.rows
-    inputs, kernel = call.operands, call.kind
-    squares = -(-queries * (1 if kernel == "score_grad" else group) // 16)
+    return queries if call.kind == "score_grad" else group * queries
+
+
+def _candidates(call: Call, variant: Variant, target: Target) -> Iterator[ShortTraits]:
+    inputs, kernel, squares = call.operands, call.kind, -(-_packed_rows(call) // 16)
     key_tile = _rounded(inputs.key.shape[-2], 16)
     is_shared = inputs.bias is not None and math.prod(inputs.bias.shape[:-4]) == 1
     shares = [(1, 1)]
-    held = {"forward": [0], "score_grad": [16], "backward": [key_tile, *[32] * (key_tile > 32)]}[
-        kernel
-    ]
     if kernel == "backward":
         divisors = [n for n in range(1, key_tile) if key_tile // 16 % n == 0]
-        shares = [(n, parts) for n in divisors for parts in range(1, 7) if n * parts <= 12]
+        pairs = itertools.product(divisors, range(1, _MOST_CHANNEL_PARTS + 1))
+        shares = [x for x in pairs if math.prod(x) <= _MOST_WAVES]
     for key_parts, parts in shares:
         head, value = (_rounded(x.shape[-1], 16 * parts) for x in (inputs.key, inputs.value))
         sized = dataclasses.replace(variant, head_dim=head, value_dim=value)
-        most = key_parts * parts if kernel == "backward" else _MOST_WAVES
+        most = key_parts * parts if kernel == "backward" else _MOST_ROW_WAVES
         for rows in range(min(most, squares), 0, -1):
             if variant.dropout and rows % 2 and 1 < rows < squares:  # it draws 32 queries at once
                 continue
             one_tile = rows == squares or kernel == "score_grad"
-            for stages, grad_keys in itertools.product((1,) if target.is_amd else (2, 1), held):
+            for stages in (1,) if target.is_amd else (2, 1):
                 yield ShortTraits(
                     kernel=kernel,
                     target=target,
@@ -143,63 +142,55 @@ def _candidates(call: Call, variant: Variant, target: Target) -> Iterator[ShortT
                     one_tile=one_tile,
                     holds_bias=kernel == "score_grad" or (one_tile and is_shared),
                     stages=stages,
-                    grad_keys=grad_keys,
                     key_parts=key_parts,
                     channel_parts=parts,
                 )
 
 
-def _work(call: Call, traits: ShortTraits) -> tuple[int, int]:
-    """(places, the steps of each), as in the kernels' Split."""
-    *batch, kv_heads, group, queries = call.rows
-    if call.kind == "score_grad":
-        slices = math.prod(call.results.named()["score_grad"].shape[:-2])
-        return slices * -(-queries // traits.query_tile), math.prod(call.rows[:-1]) // slices
-    if traits.one_tile:
-        return kv_heads, math.prod(batch)
-    return math.prod(batch) * kv_heads, -(-group * queries // traits.query_tile)
-
-
 def _merit(call: Call, traits: ShortTraits) -> float:
-    rows = call.rows[-1] * (1 if call.kind == "score_grad" else call.rows[-2])
+    """Roughly in proportion to speed."""
+    rows, blocks = _packed_rows(call), traits.resident_blocks
     filled = _rounded(rows, 16) / _rounded(rows, traits.query_tile)
     filled *= _rounded(call.operands.key.shape[-1], 16) / traits.variant.head_dim
-    busy = min(traits.resident_blocks * traits.query_tile // 16, 16)
-    overlap = 1 - (0.15 if traits.stages == 2 else 0.5) / traits.resident_blocks**0.5
-    across = traits.variant.head_dim // 16 // traits.channel_parts
-    loads = 1 / across + traits.key_parts / (traits.key_tile // 16) + 0.5 * (across % 2) / across
-    loads *= call.kind == "backward"
+    busy = blocks * traits.query_tile // 16  # waves that have rows
+    # While a block waits for its copies or at a barrier, the others work.
+    is_hidden = traits.stages == 2 or (not traits.loops and blocks >= 3)
+    merit = filled**0.7 * (1 - (0.2 if is_hidden else 0.35) / blocks**0.5)
+    merit *= 1 + 0.05 * traits.one_tile + 0.02 * (not traits.loops) + traits.holds_bias
+    if call.kind == "backward":
+        down = traits.key_tile // 16 // traits.key_parts
+        across = traits.variant.head_dim // 16 // traits.channel_parts
+        loads = 1 / down + (1 + 0.5 * (across % 2)) / across  # an odd square is stored slowly
+        return merit * min(busy, 8) ** 0.55 * min(busy, 16) ** 0.05 * (1 - 0.03 * loads)
     if call.kind == "score_grad":  # each tile reads the keys again
-        overlap *= traits.query_tile / (traits.query_tile + traits.key_tile)
-    else:
-        overlap *= (1 + 0.1 * traits.one_tile + traits.holds_bias) * (1 - 0.1 / traits.waves)
-    overlap *= 0.88 if call.kind == "backward" and traits.grad_keys < traits.key_tile else 1
-    return busy**0.4 * filled**0.7 * overlap * (1 - 0.05 * loads)
+        merit *= traits.query_tile / (traits.query_tile + traits.key_tile)
+    return merit * min(busy, 12) ** 0.4 * min(busy, 16) ** 0.05 * (1 - 0.15 / traits.waves)
 
 
-def _traits(call: Call, variant: Variant, target: Target) -> ShortTraits | None:
+def traits_of(call: Call, variant: Variant, target: Target) -> ShortTraits | None:
+    """None if no tiles fit the target."""
     unused = "reproducible", "copyable_bias", "tiles", *["full_precision"] * target.is_amd
     variant = dataclasses.replace(variant, **dict.fromkeys(unused, False))  # type: ignore[arg-type]
     fitting = (x for x in _candidates(call, variant, target) if x.resident_blocks)
     return max(fitting, key=lambda x: _merit(call, x), default=None)
 
 
-def _parts(call: Call, traits: ShortTraits) -> int:
-    """The count with which the card is done soonest, if a block's start and end cost some steps."""
-    places, steps = _work(call, traits)
-    slots = traits.resident_blocks * 132
-    if traits.one_tile:
-        return max(min(slots // places, steps), 1)
-    ends = traits.key_tile / traits.query_tile * 2 + 1
-
-    def cost(parts: int) -> float:
-        partials = ends * 2 * (parts > 1 and call.kind == "backward")
-        return -(-places * parts // slots) * (-(-steps // parts) + ends + partials)
-
-    return min(range(1, min(steps, slots) + 1), key=cost)
+def _most_parts(call: Call, traits: ShortTraits) -> int:
+    """Into which the handler may cut the steps of each place; see Split in params.h."""
+    places, tiles = math.prod(call.rows[:-2]), -(-_packed_rows(call) // traits.query_tile)
+    if call.kind == "score_grad":
+        slices = math.prod(call.results.named()["score_grad"].shape[:-2])
+        places, steps = slices * tiles, math.prod(call.rows[:-1]) // slices
+    elif call.kind == "backward" and not traits.one_tile:
+        steps = tiles
+    else:
+        return MAX_LENGTH  # nothing is summed, so any number will do
+    slots = traits.resident_blocks * traits.target.most_multiprocessors
+    return max(min(_MOST_SUMMED_ROUNDS * slots // places, steps), 1)
 
 
 def _fills_the_card(call: Call, target: Target) -> bool:
+    """A smaller call takes microseconds either way, and need not compile kernels of its own."""
     tiles = math.prod(call.rows[:-1]) * -(-call.rows[-1] // _LONG_TILE)
     return isinstance(tiles, int) and tiles >= target.most_multiprocessors
 
@@ -209,52 +200,42 @@ def _is_short(call: Call, variant: Variant, target: Target) -> bool:
     if isinstance(inputs, CacheInputs) or (variant.dropout and call.rows[-2] > 1):
         return False
     channels = max(inputs.key.shape[-1], inputs.value.shape[-1])
-    return (
-        _fills_the_card(call, target)
-        and inputs.key.shape[-2] <= MOST_KEYS
-        and channels <= _MOST_CHANNELS
-    )
+    fits = inputs.key.shape[-2] <= _MOST_KEYS and channels <= _MOST_CHANNELS
+    return fits and _fills_the_card(call, target)
 
 
-def _backward_traits(call: Call, variant: Variant, target: Target) -> ShortTraits | None:
-    """Of the backward pass that belongs to a forward or backward call."""
-    if not call.spec.whole_softmax or variant.traced_scale:
-        return None
-    variant = dataclasses.replace(variant, low_bits=False, max_logit=False)
-    return _traits(dataclasses.replace(call, kind="backward"), variant, target)
-
-
-def plan(call: Call, variant: Variant, target: Target) -> Plan | None:
-    """None for a call that other kernels serve."""
-    if not _is_short(call, variant, target):
-        return None
-    spec, queries, keys = call.spec, call.rows[-1], call.operands.key.shape[-2]
-    traits, omitted = None, ["tiles"]
+def _serves(call: Call, variant: Variant, has_wgmma: bool) -> bool:
+    queries, keys = call.rows[-1], call.operands.key.shape[-2]
     if call.kind == "forward":
         decodes = queries <= LONGEST_DECODED_QUERY and keys > 4 * queries
-        if not spec.forward_mode and _backward_traits(call, variant, target):
-            variant = dataclasses.replace(variant, low_bits=False)
-            omitted.append("low_bits")
-        traits = None if decodes or spec.batch_invariant else _traits(call, variant, target)
-    elif call.kind == "backward":
-        traits = _backward_traits(call, variant, target)
-        omitted += "output", "low_bits"
-    elif call.kind == "score_grad" and -2 not in spec.summed_axes:
-        traits = _traits(call, variant, target)
-    if traits is None:
+        fills_tiles = keys > 64 and 4 * queries > 3 * _rounded(queries, _LONG_TILE)
+        return not (decodes or variant.batch_invariant or (has_wgmma and fills_tiles))
+    if call.kind == "backward":
+        return call.spec.whole_softmax and not variant.traced_scale
+    return call.kind == "score_grad" and -2 not in call.spec.summed_axes
+
+
+def needs_no_low_bits(call: Call, variant: Variant, target: Target) -> bool:
+    """Whether a forward call has low bits for a backward one that will not read them."""
+    if not variant.low_bits or call.spec.forward_mode or not _is_short(call, variant, target):
+        return False
+    backward = dataclasses.replace(call, kind="backward")
+    return _serves(backward, variant, False) and traits_of(backward, variant, target) is not None
+
+
+def plan(call: Call, variant: Variant, target: Target, has_wgmma: bool) -> Plan | None:
+    """None for a call that other kernels serve."""
+    serves = _is_short(call, variant, target) and _serves(call, variant, has_wgmma)
+    if not serves or (traits := traits_of(call, variant, target)) is None:
         return None
-    parts, workspaces, scratch = _parts(call, traits), {}, {}
+    parts, workspaces, scratch = _most_parts(call, traits), {}, {}
     if parts > 1 and call.kind == "score_grad":
         scratch["partials"] = parts * call.results.named()["score_grad"].size
     if parts > 1 and call.kind == "backward" and not traits.one_tile:
-        workspaces["partials"] = parts * keys * (traits.variant.head_dim + traits.variant.value_dim)
-    sizes = traits.for_handler() | {"parts": parts}
+        channels = traits.variant.head_dim + traits.variant.value_dim
+        workspaces["partials"] = parts * call.operands.key.shape[-2] * channels
+    sizes = traits.for_handler() | {"most_parts": parts}
     attributes = traits.build().attributes() | {name: np.int32(x) for name, x in sizes.items()}
-    return Plan(
-        f"short_{call.kind}",
-        attributes,
-        workspaces,
-        scratch,
-        portable.with_segment_tables,
-        omitted=tuple(omitted),
-    )
+    omitted = ("tiles", "output", "low_bits") if call.kind == "backward" else ("tiles",)
+    prepare = portable.with_segment_tables
+    return Plan(f"short_{call.kind}", attributes, workspaces, scratch, prepare, omitted=omitted)

@@ -8,10 +8,14 @@
 namespace jax_gqa::short_keys {
 namespace {
 
+constexpr int kMostRounds = 8;
+
 class ParamsBuilder : public ProblemBuilder {
  public:
-  ParamsBuilder(const CallFrame& frame, const AttentionInputs& call)
-      : ProblemBuilder(frame, call, /*keys_are_rows=*/false) {
+  // If the kernel `sums` over its steps, each part writes a partial result.
+  ParamsBuilder(const Program& program, const CallFrame& frame, const AttentionInputs& call,
+                bool sums)
+      : ProblemBuilder(frame, call, /*keys_are_rows=*/false), program_(program), sums_(sums) {
     require_element_size(frame, call.type);
     require(!frame.has("key_cache"), "the kernels for short sequences read no cache");
     require(shape_.keys <= key_tile && shape_.head_dim <= trait("head_dim") &&
@@ -22,7 +26,8 @@ class ParamsBuilder : public ProblemBuilder {
   // For the forward and backward kernels, whose rows are those of a whole group.
   template <class Params>
   void fill_packed(Params& params) const {
-    const i64 tiles = divide_up(tile_count(shape_.group, shape_.queries), query_tile);
+    const i64 tiles = divide_up(i64(shape_.group) * shape_.queries, query_tile);
+    tile_count(tiles, query_tile);
     if (!trait("one_tile"))
       return fill(params, shape_.group, shape_.batch * shape_.kv_heads, tiles);
     require(tiles == 1, "a group's queries must fit the kernel's tile");
@@ -31,7 +36,7 @@ class ParamsBuilder : public ProblemBuilder {
 
   template <class Params>
   void fill(Params& params, int packed_heads, i64 places, i64 steps) const {
-    const i64 parts = std::clamp<i64>(trait("parts"), 1, steps);
+    const i64 parts = best_parts(places, steps);
     tile_count(places, parts);
     require(!call_.stream || packed_heads == 1, "with dropout, a group must have one head");
     params.problem = problem();
@@ -47,25 +52,48 @@ class ParamsBuilder : public ProblemBuilder {
     params.mods = mod_arrays();
   }
 
+  template <class Params>
+  void launch(Params& params) const {
+    program_.launch(0, params.split.places.value * params.split.parts, threads, params);
+  }
+
+  // The second kernel's `adders` threads add up the `floats` partial results of each part.
+  template <class Params>
+  void launch_in_parts(Params& params, i64 floats, i64 adders) const {
+    if (params.split.parts == 1) return launch(params);
+    params.partials = workspace<float>("partials", tile_count(params.split.parts, floats));
+    launch(params);
+    program_.launch(1, divide_up(adders, kHelperThreads), kHelperThreads, params);
+  }
+
+ private:
   // The kernels count a head's place within its token in 32 bits.
   static const Strided& token_major(const Strided& array) {
     require(array.head_stride <= array.row_stride, "the buffers must be token_major");
     return array;
   }
 
-  template <class Params>
-  void launch(const Program& program, Params& params) const {
-    program.launch(0, params.split.places.value * params.split.parts, threads, params);
+  // Blocks run in rounds that fill the card. Times count steps, and were fitted on an H200.
+  i64 best_parts(i64 places, i64 steps) const {
+    if (!trait("loops")) return steps;
+    const i64 most = std::clamp<i64>(trait("most_parts"), 1, steps);
+    const i64 slots = i64(program_.multiprocessors()) * std::max(trait("resident_blocks"), 1);
+    const double keys = double(key_tile) / query_tile;
+    const auto time = [&](i64 parts) {
+      const double of_block = divide_up(steps, parts) + 0.25 + 0.5 * keys;
+      const double of_partials = sums_ && parts > 1 ? 0.5 + 1.3 * keys * places * parts / slots : 0;
+      return divide_up(places * parts, slots) * of_block + of_partials;
+    };
+    i64 best = 1;
+    for (int rounds = 1; rounds <= kMostRounds; ++rounds) {
+      const i64 parts = std::clamp<i64>(rounds * slots / places, 1, most);
+      if (time(parts) < time(best)) best = parts;
+    }
+    return best;
   }
 
-  // The second kernel adds up the `floats` partial results of each part.
-  template <class Params>
-  void launch_in_parts(const Program& program, Params& params, i64 floats, i64 adders) const {
-    if (params.split.parts == 1) return launch(program, params);
-    params.partials = workspace<float>("partials", tile_count(params.split.parts, floats));
-    launch(program, params);
-    program.launch(1, divide_up(adders, kHelperThreads), kHelperThreads, params);
-  }
+  const Program& program_;
+  const bool sums_;
 };
 
 }  // namespace
@@ -76,12 +104,12 @@ Program Forward::load(Stream stream, const CallFrame& frame) {
 
 void Forward::launch(const Program& program, const CallFrame& frame) {
   const AttentionCall call = parse_forward(frame);
-  const ParamsBuilder builder(frame, call);
+  const ParamsBuilder builder(program, frame, call, /*sums=*/false);
   ForwardParams params{};
   builder.fill_packed(params);
   fill_forward(params, call);
   params.max_logit = call.max_logit;
-  builder.launch(program, params);
+  builder.launch(params);
 }
 
 Program Backward::load(Stream stream, const CallFrame& frame) {
@@ -91,7 +119,8 @@ Program Backward::load(Stream stream, const CallFrame& frame) {
 void Backward::launch(const Program& program, const CallFrame& frame) {
   const AttentionGradCall call = parse_backward(frame, /*has_output=*/false);
   const AttentionShape& shape = call.shape;
-  const ParamsBuilder builder(frame, call);
+  const bool one_tile = frame.attribute<int32_t>("one_tile");
+  const ParamsBuilder builder(program, frame, call, /*sums=*/!one_tile);
   BackwardParams params{};
   builder.fill_packed(params);
   params.output_grad = call.output_grad;
@@ -100,9 +129,9 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   params.value_grad = call.value_grad;
   params.lse_grad = static_cast<const float*>(call.lse_grad);
   params.delta = static_cast<float*>(call.delta);
-  if (builder.trait("one_tile")) return builder.launch(program, params);
+  if (one_tile) return builder.launch(params);
   const i64 floats = shape.batch * shape.kv_heads * shape.keys * (shape.head_dim + shape.value_dim);
-  builder.launch_in_parts(program, params, floats, floats / 2);
+  builder.launch_in_parts(params, floats, floats / 2);
 }
 
 Program ScoreGrad::load(Stream stream, const CallFrame& frame) {
@@ -113,7 +142,7 @@ void ScoreGrad::launch(const Program& program, const CallFrame& frame) {
   const ScoreGradCall call = parse_score_grad(frame);
   require_sums_type(call);
   require(call.sums.rows > 1 && !call.of_slopes, "score_grad must have a row for each query");
-  const ParamsBuilder builder(frame, call);
+  const ParamsBuilder builder(program, frame, call, /*sums=*/true);
   ScoreGradParams params{};
   builder.fill(params, 1, builder.tiles_of(call.sums), call.sums.sharers());
   params.output_grad = call.output_grad;
@@ -121,7 +150,7 @@ void ScoreGrad::launch(const Program& program, const CallFrame& frame) {
   params.group = Divisor::of(call.shape.group);
   params.sums = call.sums;
   const i64 entries = call.sums.slice_start(call.sums.slices());
-  builder.launch_in_parts(program, params, entries, 4 * entries);
+  builder.launch_in_parts(params, entries, 4 * entries);
 }
 
 }  // namespace jax_gqa::short_keys

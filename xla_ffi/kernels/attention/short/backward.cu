@@ -15,13 +15,15 @@ struct BackwardShared {
 // Turns products into their gradient, and leaves the weights in `saved`. Both lack dropout's
 // rescale, and the gradient lacks the scale.
 JAX_GQA_INLINE void differentiate(const BackwardParams& params, const Step& step, Scorer& scorer,
-                                  const KeptBits& kept, Scores& scores, WeightGrads grads,
+                                  const QueriesAndGrads& rows, const Keys& keys,
+                                  const KeptBits& kept, Scores& scores,
                                   Tile<kQueryTile, kKeyTile>& saved) {
   Scores derivatives;
   OnlineSoftmax<false> softmax;
   const float unit = scorer.apply(step, scores, derivatives);
   softmax.online_softmax(scores, unit);
 
+  Scores grads = weight_grads<kKeyTile>(rows, scorer.square, keys, kept);
   float deltas[kLaneRows] = {}, inverses[kLaneRows];
   grads.for_each([&](float grad, int group, int half, int odd) {
     deltas[half] = fmaf(scores.at(group, half, odd), grad, deltas[half]);
@@ -41,7 +43,7 @@ JAX_GQA_INLINE void differentiate(const BackwardParams& params, const Step& step
   Scores dropped = scores;
   scorer.drop(kept, dropped);
   Weights(dropped).write(saved, scorer.square);
-  grads.for_each_again([&](float grad, int group, int half, int odd) {
+  grads.for_each([&](float grad, int group, int half, int odd) {
     float& weight = scores.at(group, half, odd);
     weight = weighted((grad - deltas[half]) * derivatives.at(group, half, odd), weight);
   });
@@ -120,7 +122,7 @@ jax_gqa_short_backward(JAX_GQA_PARAMS BackwardParams params) {
   const auto take_rows = [&](const Step& step, const QueriesAndGrads& rows, const Keys& keys,
                              const KeptBits& kept) {
     Scores scores = products(rows.queries, wave, keys.keys);
-    differentiate(params, step, scorer, kept, scores, {rows, wave, keys, kept}, shared.weights);
+    differentiate(params, step, scorer, rows, keys, kept, scores, shared.weights);
     const Weights score_grads(scores);
     score_grads.write(shared.score_grads, wave);
     ResultRow results[kLaneRows];

@@ -45,12 +45,17 @@ jax_gqa_short_score_grad(JAX_GQA_PARAMS ScoreGradParams params) {
       terms[half] = {sees_keys ? row_max : 0, -log_sum * kLog2E, sees_keys ? delta : 0};
     }
     const float rescale = step.rescale();
-    WeightGrads(rows, square, keys, kept).for_each([&](float grad, int group, int half, int odd) {
-      const float shifted = scores.at(group, half, odd) - terms[half].shift;
-      const float weight = fast_exp2(fmaf(shifted, kLog2E, terms[half].offset));
-      grad = (grad * rescale - terms[half].delta) * derivatives.at(group, half, odd);
-      sums.at(group, half, odd) += weighted(grad, weight);
-    });
+    JAX_GQA_UNROLL
+    for (int first = 0; first < kKeyTile; first += 16) {  // which spares registers
+      weight_grads<16>(rows, square, keys, kept, first)
+          .for_each([&](float grad, int group, int half, int odd) {
+            group += first / 8;
+            const float shifted = scores.at(group, half, odd) - terms[half].shift;
+            const float weight = fast_exp2(fmaf(shifted, kLog2E, terms[half].offset));
+            grad = (grad * rescale - terms[half].delta) * derivatives.at(group, half, odd);
+            sums.at(group, half, odd) += weighted(grad, weight);
+          });
+    }
   };
   shared_memory<Pipeline<Rows>>().run(params, step_at, add);
 

@@ -180,6 +180,7 @@ struct Pipeline {
       sync_block();
       if (kStages == 2 && more) load(kStages - 1 - stage, next);
       compute(step, rows[stage], keys[kOneTile ? stage : 0], kept[stage]);
+      if constexpr (!kLoops) return;
       if (kStages == 1 && more) {
         sync_block();
         load(0, next);

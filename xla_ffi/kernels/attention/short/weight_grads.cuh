@@ -15,63 +15,18 @@ struct QueriesAndGrads : Queries {
   }
 };
 
-// Of a wave's 16 rows, short of dropout's rescale. To spare registers it holds only kGradKeys
-// keys'.
-class WeightGrads {
- public:
-  JAX_GQA_INLINE WeightGrads(const QueriesAndGrads& rows, int square, const Keys& keys,
-                             const KeptBits& kept)
-      : rows_(rows), keys_(keys), kept_(kept), square_(square) {}
-
-  // Calls visit(grad, group, half, odd) on each of this lane's elements.
-  template <class Visit>
-  JAX_GQA_INLINE void for_each(Visit visit) {
-    JAX_GQA_UNROLL
-    for (int first = 0; first < kKeyTile; first += kGradKeys) {
-      multiply(first);
-      visit_part(first, visit);
-    }
-  }
-
-  // The same once more. It starts with the part that it still holds.
-  template <class Visit>
-  JAX_GQA_INLINE void for_each_again(Visit visit) {
-    constexpr int kLast = (kKeyTile - 1) / kGradKeys * kGradKeys;
-    JAX_GQA_UNROLL
-    for (int first = kLast; first >= 0; first -= kGradKeys) {
-      if (first != kLast) multiply(first);
-      visit_part(first, visit);
-    }
-  }
-
- private:
-  JAX_GQA_INLINE void multiply(int first) {
-    part_.clear();
-    JAX_GQA_UNROLL
-    for (int slice = 0; slice < kValueDim / 16; ++slice) {
-      const Square rows = rows_.output_grads.left(square_, slice);
-      JAX_GQA_UNROLL
-      for (int i = 0; i < kGradKeys / 16; ++i) {
-        if (first + 16 * i >= kKeyTile) continue;
-        add_product(&part_.at(2 * i, 0, 0), rows, keys_.values.right(first / 16 + i, slice));
-      }
-    }
-  }
-
-  template <class Visit>
-  JAX_GQA_INLINE void visit_part(int first, Visit visit) {
-    part_.for_each([&](float grad, int group, int half, int odd) {
-      group += first / 8;
-      if (group >= kKeyTile / 8) return;
-      visit(kept_.keeps(16 * square_, group, half, odd) ? grad : 0, group, half, odd);
-    });
-  }
-
-  const QueriesAndGrads& rows_;
-  const Keys& keys_;
-  const KeptBits& kept_;
-  const int square_;
-  Fragment<kGradKeys> part_;
-};
+// Of a wave's 16 rows and kKeys keys from `first` on, short of dropout's rescale.
+template <int kKeys>
+JAX_GQA_INLINE Fragment<kKeys> weight_grads(const QueriesAndGrads& rows, int square,
+                                            const Keys& keys, const KeptBits& kept, int first = 0) {
+  Fragment<kKeys> grads = {};
+  add_products<kValueDim / 16>(
+      grads, [&](int slice) { return rows.output_grads.left(square, slice); },
+      [&](int slice, int across) { return keys.values.right(first / 16 + across, slice); });
+  grads.for_each([&](float& grad, int group, int half, int odd) {
+    if (!kept.keeps(16 * square, first / 8 + group, half, odd)) grad = 0;
+  });
+  return grads;
+}
 
 }  // namespace jax_gqa::short_keys

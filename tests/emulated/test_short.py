@@ -1,0 +1,63 @@
+"""The kernels for short sequences: their handlers, their choice, and their HIP form."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from emulator.machine import emulated
+from support import backends
+from support.attention.accuracy import check
+from support.attention.problems import make
+from support.gpu import dry_gpu, handler_calls
+from support.gpu.emulation import on_emulator
+
+import jax_gqa
+
+pytestmark = pytest.mark.emulated
+
+PASSES = ["short_forward", "short_backward", "short_score_grad"]
+
+
+def calls_of_a_step(B, T, S, N, K, D, has_bias=False, **options):
+    def loss(*arrays):
+        return jax_gqa.attention(*arrays, **options).sum()
+
+    shapes = [(B, T, N, D), (B, S, K, D), (B, S, K, D), *[(N, T, S)] * has_bias]
+    arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    return dry_gpu.calls_for_an_h100("", jax.value_and_grad(loss, range(len(arrays))), *arrays)
+
+
+@pytest.mark.usefixtures("short_kernels")
+def test_packed_heads_with_a_bias():
+    lengths = {"query_seq_lengths": [70, 0, 9], "key_value_seq_lengths": [20, 20, 3]}
+    with emulated("gfx942") as machine:
+        check(make(on_emulator(head_dim=24), B=3, T=70, S=20, bias="1NTS", **lengths))
+        assert {"short_backward_sum", "short_score_grad_sum"} <= set(machine.kernels())
+
+
+@pytest.mark.usefixtures("short_kernels")
+def test_buffers_that_disagree():
+    problem = make(backends.GPU, B=3, T=70, S=20, N=9, K=3, D=16, bias="1NTS")
+    arguments = problem.results_and_grads, problem.inputs, problem.cotangents
+    calls = dry_gpu.calls_for_an_h100("", *arguments)
+    assert [call.handler for call in calls] == PASSES
+    for call in calls:
+        handler_calls.assert_refuses_what_disagrees(call, lambda xs: lambda i: dry_gpu.run(xs[i]))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "handlers"),
+    [
+        ((4093, 49, 49, 4, 4, 32), {"has_bias": True}, PASSES),
+        ((2, 4096, 77, 10, 10, 64), {}, ["attention_forward", "short_backward"]),
+        ((512, 1, 128, 8, 8, 64), {}, ["attention_decode", "short_backward"]),
+        ((512, 16, 16, 8, 8, 32), {"sinks": np.zeros(8)}, ["short_forward", "attention_backward"]),
+        ((512, 128, 128, 8, 8, 256), {}, ["attention_forward", "attention_backward"]),
+    ],
+    ids=["windows", "long_queries", "decoding", "sinks", "too_many_sums"],
+)
+def test_the_choice_of_kernels(sizes, options, handlers):
+    calls = calls_of_a_step(*sizes, **options)
+    assert [call.handler for call in calls] == handlers
+    assert ("low_bits" in calls[0].results) == ("short_backward" not in handlers)
+    assert all(map(dry_gpu.run, calls))
