@@ -29,9 +29,9 @@ def calls_of_a_step(B, T, S, N, K, D, has_bias=False, **options):
 
 @pytest.mark.usefixtures("short_kernels")
 def test_packed_heads_with_a_bias():
-    lengths = {"query_seq_lengths": [70, 0, 9], "key_value_seq_lengths": [20, 20, 3]}
+    lengths = {"query_seq_lengths": [150, 9], "key_value_seq_lengths": [20, 3]}
     with emulated("gfx942") as machine:
-        check(make(on_emulator(head_dim=24), B=3, T=70, S=20, bias="1NTS", **lengths))
+        check(make(on_emulator(head_dim=24), T=150, S=20, N=2, K=1, bias="TS", **lengths))
         assert {"short_backward_sum", "short_score_grad_sum"} <= set(machine.kernels())
 
 
