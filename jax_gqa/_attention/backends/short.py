@@ -65,7 +65,8 @@ class ShortTraits:
             columns = max(columns, sums // 2) if self.one_tile else columns + sums
         reads = variant.mask, variant.segments, variant.dropout, variant.mods
         reads_arrays = any(reads) or bool(variant.bias and not self.holds_bias)
-        others = 56 + 8 * (variant.head_dim > 96) + 24 * reads_arrays
+        of_wide_heads = (24 if self.kernel == "forward" else 8) * (variant.head_dim > 96)
+        others = 56 + of_wide_heads + 24 * reads_arrays
         others += 24 * variant.float32 + 32 * variant.full_precision
         return 16 * columns // self.target.lanes + others
 
