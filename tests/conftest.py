@@ -98,13 +98,13 @@ def backend(request):
 @pytest.fixture
 def no_short_kernels(monkeypatch):
     """For tests of the other GPU kernels on many short sequences."""
-    monkeypatch.setattr(short, "_fills_the_card", lambda *_: False)
+    monkeypatch.setattr(short, "_MANY_TILES", float("inf"))
 
 
 @pytest.fixture
 def short_kernels(monkeypatch):
     """Small calls take them too, in so few blocks that each has several steps."""
-    monkeypatch.setattr(short, "_fills_the_card", lambda *_: True)
+    monkeypatch.setattr(short, "_MANY_TILES", 0)
     monkeypatch.setattr(short, "_most_parts", lambda *_: 2)
 
 

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jax_gqa._attention import op
+from jax_gqa._attention.backends import short
 from jax_gqa._attention.spec import BackwardInputs, Cotangents, Inputs, Outputs, Spec, Tangents
 from jax_gqa._core import meshes
 from jax_gqa._core.op import Context, Op
@@ -192,7 +193,9 @@ _with_bias = _WithBias("attention")
 
 def fused(inputs: Inputs, spec: Spec) -> Results:
     """One call on the kernels."""
-    inputs, spec = meshes.vary_alike(inputs), spec.replace(whole_softmax=inputs.sinks is None)
+    inputs = meshes.vary_alike(inputs)
+    if inputs.sinks is None:
+        spec = spec.replace(whole_softmax=True, low_bits_optional=short.is_large_batch(inputs))
     return (
         differentiable(inputs, spec, Passes()) if inputs.bias is None else _with_bias(inputs, spec)
     )

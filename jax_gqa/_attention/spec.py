@@ -104,6 +104,7 @@ class Spec:
     chunk_axes: Axes | None = None  # over the last batch axis, if it counts chunks; see chunks.py
 
     whole_softmax: bool = False  # no sink and no other call's keys have a share in a row's weights
+    low_bits_optional: bool = False  # no backward pass may rely on them; see backends/short.py
     precise_output: bool = False  # for the forward pass: delta will be taken from it
     returns_delta: bool = False  # for the backward pass
     # For the score_grad pass, which sums the scores' gradient [..., K, G, T, S] over some axes.

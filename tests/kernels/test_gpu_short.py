@@ -1,11 +1,17 @@
 """The kernels for keys that all fit one tile."""
 
+import jax
+import numpy as np
 import pytest
 from support import backends
 from support.attention import cancellation, models
 from support.attention.accuracy import check
 from support.attention.problems import DROPOUT, cases, make, random_segment_ids
 from support.gpu import kernel_targets
+from support.gpu.programs import stub_out_the_compiler
+
+from jax_gqa._attention import op
+from jax_gqa._attention.backends import launch, plain
 
 on_a_gpu = backends.only(backends.GPU)
 BOTH = {"short_forward", "short_backward"}
@@ -89,3 +95,29 @@ def test_a_long_forward_pass_writes_no_low_bits(backend):
     step = backend.jit(problem.results_and_grads)
     assert "low_bits" not in step.lower(problem.inputs, problem.cotangents).as_text()
     check_on(problem, {"short_backward"})
+
+
+@pytest.mark.nvrtc
+def test_no_backward_pass_relies_on_low_bits_that_a_large_batch_may_lack(monkeypatch):
+    """Neither that of a small shard, nor plain JAX's, which second derivatives take."""
+    seen = []
+    backward = op.backward
+    monkeypatch.setattr(op, "backward", lambda *call: seen.append(call) or backward(*call))
+    problem = make(backends.CPU_BFLOAT16, B=72, T=5, N=2, K=2, D=8)
+    jax.eval_shape(problem.results_and_grads, problem.inputs, problem.cotangents)
+    ((saved, spec),) = seen
+    generator = np.random.default_rng(0)
+    shard = jax.tree.map(
+        lambda x: generator.uniform(2, 9, (1, *x.shape[1:])).astype(x.dtype), saved
+    )
+
+    stub_out_the_compiler(monkeypatch)
+    monkeypatch.setenv("JAX_GQA_TARGET", "sm_90a")
+    call = launch.Call(
+        "backward", shard, backward.result_types(jax.tree.map(jax.typeof, shard), spec), spec
+    )
+    assert "low_bits" in launch.select("cuda", call).omitted
+
+    gradient = jax.jit(lambda saved: plain.backward(saved, spec).query_grad)
+    spoilt = shard.replace(low_bits=~shard.low_bits, output=-shard.output)
+    np.testing.assert_array_equal(gradient(shard), gradient(spoilt))

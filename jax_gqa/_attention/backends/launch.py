@@ -155,7 +155,7 @@ def buffers(call: Call, plan: Plan) -> tuple[dict[str, Buffer], dict[str, Buffer
 
 
 def _own_low_bits(output: jax.Array) -> jax.Array:
-    """Those that add nothing to the output. XLA drops them, except for a second derivative."""
+    """Those that add nothing to the output. Nothing reads them, so XLA drops them."""
     bits = jax.lax.bitcast_convert_type(output.astype(np.float32), np.uint32)
     return (bits >> 2).astype(np.uint16)
 

@@ -293,6 +293,10 @@ def _pull_back(saved: Any, spec: Spec, delta: Array, **wanted: Array | None) -> 
 
 
 def backward(saved: BackwardInputs, spec: Spec) -> Gradients:
+    if spec.low_bits_optional:
+        saved = saved.replace(
+            **forward(Inputs.of(saved), spec.replace(precise_output=True)).named()
+        )
     saved, delta = _with_row_scale(saved), delta_of(saved)
     wanted = {name: getattr(saved, name) for name in ("query", "key", "value", "scale")}
     grads = {f"{name}_grad": x for name, x in _pull_back(saved, spec, delta, **wanted).items()}

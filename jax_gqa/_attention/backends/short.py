@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_gqa._attention.backends import portable
 from jax_gqa._attention.backends.gpu import Call, Plan, Variant
-from jax_gqa._attention.spec import LONGEST_DECODED_QUERY, MAX_LENGTH, CacheInputs
+from jax_gqa._attention.spec import LONGEST_DECODED_QUERY, MAX_LENGTH, CacheInputs, Inputs
 from jax_gqa._jit import compiler
 from jax_gqa._jit.targets import Target
 
@@ -21,6 +21,7 @@ _MOST_CHANNELS = 256
 _MOST_ROW_WAVES, _MOST_WAVES = 8, 12  # in a block; only the backward kernel has more than rows need
 _MOST_CHANNEL_PARTS = 6
 _LONG_TILE = 128  # the other kernels' rows
+_MANY_TILES = 144  # of those, one for each multiprocessor
 _MOST_SUMMED_ROUNDS = 2  # of blocks that write partial results; it bounds their workspace
 
 
@@ -190,19 +191,24 @@ def _most_parts(call: Call, traits: ShortTraits) -> int:
     return max(min(_MOST_SUMMED_ROUNDS * slots // places, steps), 1)
 
 
-def _fills_the_card(call: Call, target: Target) -> bool:
-    """A smaller call takes microseconds either way, and need not compile kernels of its own."""
-    tiles = math.prod(call.rows[:-1]) * -(-call.rows[-1] // _LONG_TILE)
-    return isinstance(tiles, int) and tiles >= target.most_multiprocessors
+def is_large_batch(inputs: Inputs) -> bool:
+    """Of few keys. A smaller one takes microseconds either way, and need not compile more kernels.
 
-
-def _is_short(call: Call, variant: Variant, target: Target) -> bool:
-    inputs = call.operands
-    if isinstance(inputs, CacheInputs) or (variant.dropout and call.rows[-2] > 1):
+    If a call is one as it is traced, its passes count as such however each is then sharded.
+    """
+    if isinstance(inputs, CacheInputs):
         return False
+    *heads, queries, _ = inputs.query.shape
+    if inputs.stream is not None and heads[-1] > 1:  # dropout is drawn for one head at a time
+        return False
+    tiles = math.prod(heads) * -(-queries // _LONG_TILE)
+    return isinstance(tiles, int) and tiles >= _MANY_TILES and inputs.key.shape[-2] <= _MOST_KEYS
+
+
+def _is_short(call: Call) -> bool:
+    inputs = call.operands
     channels = max(inputs.key.shape[-1], inputs.value.shape[-1])
-    fits = inputs.key.shape[-2] <= _MOST_KEYS and channels <= _MOST_CHANNELS
-    return fits and _fills_the_card(call, target)
+    return channels <= _MOST_CHANNELS and (call.spec.low_bits_optional or is_large_batch(inputs))
 
 
 def _serves(call: Call, variant: Variant, has_wgmma: bool) -> bool:
@@ -218,7 +224,8 @@ def _serves(call: Call, variant: Variant, has_wgmma: bool) -> bool:
 
 def needs_no_low_bits(call: Call, variant: Variant, target: Target) -> bool:
     """Whether a forward call has low bits for a backward one that will not read them."""
-    if not variant.low_bits or call.spec.forward_mode or not _is_short(call, variant, target):
+    may_go_without = call.spec.low_bits_optional and not call.spec.forward_mode
+    if not (variant.low_bits and may_go_without and _is_short(call)):
         return False
     backward = dataclasses.replace(call, kind="backward")
     return _serves(backward, variant, False) and traits_of(backward, variant, target) is not None
@@ -226,7 +233,7 @@ def needs_no_low_bits(call: Call, variant: Variant, target: Target) -> bool:
 
 def plan(call: Call, variant: Variant, target: Target, has_wgmma: bool) -> Plan | None:
     """None for a call that other kernels serve."""
-    serves = _is_short(call, variant, target) and _serves(call, variant, has_wgmma)
+    serves = _is_short(call) and _serves(call, variant, has_wgmma)
     if not serves or (traits := traits_of(call, variant, target)) is None:
         return None
     parts, workspaces, scratch = _most_parts(call, traits), {}, {}
