@@ -52,6 +52,14 @@ def test_a_cluster_shares_a_latent_cache():
     assert machine.kernels() >= {"latent", "latent_combine"}
 
 
+def test_a_pair_shares_the_keys_of_a_wide_head():
+    """It takes both tiles of keys, of which the second ends within its first half."""
+    problem = make(on_emulator(), B=1, T=130, S=170, N=1, K=1, D=192, Dv=128)
+    with emulated("sm_90a", multiprocessors=2) as machine:
+        check(problem)
+    assert "backward" in machine.kernels()
+
+
 def check_forward():
     query, key, value = make(on_emulator(), B=1, T=500, N=3, K=1).inputs.values()
     with emulated("sm_90a", multiprocessors=1):

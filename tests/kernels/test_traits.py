@@ -12,14 +12,20 @@ from support.gpu.builds import with_mods
 
 import jax_gqa
 from jax_gqa._attention.backends import sm90
-from jax_gqa._attention.backends.gpu import HOPPER_SIZES, FloatType, Variant, tile_channels
+from jax_gqa._attention.backends.gpu import (
+    HEAD_SIZES,
+    HOPPER_SIZES,
+    FloatType,
+    Variant,
+    tile_channels,
+)
 from jax_gqa._jit import compiler, devices
 
 PASSES = (sm90.forward, sm90.backward, sm90.score_grad)
 
 
-def variants():
-    sizes = {tile_channels(*pair) for pair in itertools.product(HOPPER_SIZES, repeat=2)}
+def variants(head_sizes):
+    sizes = {tile_channels(*pair) for pair in itertools.product(head_sizes, repeat=2)}
     biases = ({}, {"bias": FloatType.FLOAT32}, {"bias": FloatType.FLOAT16, "copyable_bias": True})
     for size, bias, dropout, segments in itertools.product(sizes, biases, *[(False, True)] * 2):
         yield Variant(True, *size, dropout=dropout, segments=segments, **bias)
@@ -27,7 +33,8 @@ def variants():
 
 @pytest.mark.parametrize("choose", PASSES)
 def test_layouts_fit_in_a_multiprocessor(choose):
-    for layout in map(choose, variants()):
+    sizes = HOPPER_SIZES if choose is sm90.score_grad else HEAD_SIZES
+    for layout in map(choose, variants(sizes)):
         assert layout.shared_bytes <= sm90.SHARED_LIMIT, layout
         at_launch = 65536 // layout.threads // 8 * 8
         assert sum(layout.registers) <= at_launch * len(layout.registers), layout

@@ -57,7 +57,7 @@ def kernel_name(platform: str, dtype: DTypeLike, head_dim: int) -> str:
         return f"CPU ({extension.cpu_instruction_set()})"
     target = _gpu_target(platform)
     gpu.require_support(dtype, head_dim, head_dim)
-    is_hoppers = np.dtype(dtype) != np.float32 and head_dim <= gpu.HOPPER_SIZES[-1]
+    is_hoppers = np.dtype(dtype) != np.float32 and head_dim <= gpu.HEAD_SIZES[-1]
     family = "Hopper" if is_hoppers and _has_sm90_kernels(target) else "portable"
     return f"{family} ({target.name})"
 

@@ -41,6 +41,18 @@ def _tile_bytes(rows: int, channels: int) -> int:
     return 2 * rows * padded_channels(channels)
 
 
+def _is_wide(variant: Variant) -> bool:
+    return max(variant.head_dim, variant.value_dim) > 128
+
+
+def _by_channels(variant: Variant) -> tuple[Variant, int]:
+    """What one CTA takes of the channels, and how many CTAs then share them."""
+    if max(variant.head_dim, variant.value_dim) <= gpu.HOPPER_SIZES[-1]:
+        return variant, 1
+    head_dim, value_dim = gpu.tile_channels(variant.head_dim // 2, variant.value_dim // 2)
+    return dataclasses.replace(variant, head_dim=head_dim, value_dim=value_dim), 2
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
     kernel: ClassVar[str]
@@ -59,6 +71,13 @@ class Traits:
     ones_follow_values: bool = False  # in each stage, so that P V also sums the weights
     splits_keys: bool = False
     packed_heads: int = 1  # of a group, in one tile; more only if it splits keys
+    # Among how many CTAs, a pair at most, each is divided. `variant` has one CTA's head sizes.
+    channel_parts: int = 1
+    key_parts: int = 1
+
+    @property
+    def cluster_ctas(self) -> int:
+        return self.channel_parts * self.key_parts
 
     @property
     def row_tile(self) -> int:
@@ -104,7 +123,8 @@ class Traits:
         derived = ("keys_are_rows", "threads", "shared_bytes")
         constants = self.variant.constants() | fields | {x: getattr(self, x) for x in derived}
         source = f"attention/sm90/{self.kernel}.cu"
-        return compiler.build(source, constants, devices.HOPPER, self.variant.generated())
+        generated = "#define JAX_GQA_PAIRED\n" * (self.cluster_ctas > 1) + self.variant.generated()
+        return compiler.build(source, constants, devices.HOPPER, generated)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,6 +135,7 @@ class ForwardTraits(Traits):
     key_stages: int
     dropout_stages: int = 2
     assistant_registers: int = 56  # of the warpgroup that draws dropout or dequantizes
+    pair_slots: int = 2  # for the peer's partial scores; with one, the consumers share it
 
     @property
     def registers(self) -> list[int]:
@@ -131,7 +152,9 @@ class ForwardTraits(Traits):
         ones *= self.variant.low_bits
         sizes = (self.variant.head_dim, self.variant.value_dim) if self.variant.cache_type else ()
         quantized = sum(_tile_bytes(self.key_tile, x // 2) + 4 * self.key_tile for x in sizes)
-        return self.query_stages * queries + self.key_stages * keys + masks + ones + quantized
+        partial_scores = (self.channel_parts - 1) * self.pair_slots * 4 * 64 * self.key_tile
+        extras = masks + ones + quantized + partial_scores
+        return self.query_stages * queries + self.key_stages * keys + extras
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -142,15 +165,31 @@ class BackwardTraits(Traits):
     score_grad_stages: int
     clears_on_demand: bool  # the main kernel zeroes dQ's sums, not the one before it
     dropout_stages: int = 3
+    # With wide heads, `consumer_registers` are those of the warpgroup that sums dV.
+    key_grad_registers: int = 0
+    query_grad_registers: int = 0
+    held_value_channels: int = 0
+    sum_stages: int = 1  # of half a chunk of dQ
+
+    @property
+    def registers(self) -> list[int]:
+        if not _is_wide(self.variant):
+            return super().registers
+        consumers = self.consumer_registers, self.key_grad_registers, self.query_grad_registers
+        return [*consumers, self.producer_registers]
 
     def _buffer_bytes(self) -> int:
+        fragment = 4 * 64 * 64  # of float32
+        handed = fragment + self.sum_stages * fragment // 2  # P, and dQ on its way to the sum
         return (
-            self._pair_bytes(self.key_tile)
+            self._pair_bytes(self.key_tile // self.key_parts)
+            + (self.key_parts - 1) * _tile_bytes(64, self.variant.head_dim // 2)  # the peer's keys
             + self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
             + self.query_stages * 4 * self.row_term_floats
             + self.output_grad_stages * _tile_bytes(self.query_tile, self.variant.value_dim)
             + self.score_grad_stages * _tile_bytes(self.key_tile, self.query_tile)
-            + (self.key_tile == 64) * 4 * 64 * 64  # P, handed from one consumer to the other
+            + (self.channel_parts - 1) * fragment  # its partial scores or dP
+            + _is_wide(self.variant) * handed
             + self.variant.dropout * self.dropout_stages * self.key_tile * 16
         )
 
@@ -219,6 +258,7 @@ def _least_padded(length: int | None, tiles: tuple[int, ...]) -> int:
 def _forward_candidates(
     variant: Variant, group: int | None, queries: int | None, keys: int | None
 ) -> Iterator[ForwardTraits]:
+    variant, parts = _by_channels(variant)
     featured = variant.has_score_features
     query_tile, consumer, producer, assistant = 128, 232, 40, 56
     # A bias that TMA copies takes few registers, and is bound by L2, which a taller tile spares.
@@ -230,13 +270,16 @@ def _forward_candidates(
         consumer, producer, assistant = (216, 40, 40) if featured else (216, 24, 56)
     elif variant.cache_type:
         consumer, producer, assistant = 216, 40, 40
+    elif parts > 1 and not (featured or variant.tiles):
+        consumer, producer = 240, 24
     elif has_room_for_three and _least_padded(queries, (192, 128)) == 192:
         query_tile, consumer, producer = 192, 160, 32
     # Beside wide heads its stages can halve the key tile, and whether it is copyable depends on S.
-    is_wide = max(variant.head_dim, variant.value_dim) > 128
-    copies_bias = variant.copyable_bias and not (variant.batch_invariant and is_wide)
+    copies_bias = variant.copyable_bias and not (variant.batch_invariant and _is_wide(variant))
+    copies_bias &= parts == 1
     takes_any_tile = not (featured or variant.dropout or variant.tiles)
-    for key_tile in (_least_padded(keys if takes_any_tile else None, (128, 112, 96, 80)), 64):
+    longest = _least_padded(keys if takes_any_tile else None, (128, 112, 96, 80))
+    for key_tile in (longest, 64) if parts == 1 else (64,):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
         spare = consumer - fragments - 28
         if spare < 0:
@@ -245,6 +288,8 @@ def _forward_candidates(
         held = min(spare // 8 * 32, variant.head_dim) * _holds_queries(variant)  # 4 to a register
         if variant.cache_type or (variant.low_bits and (group or variant.traced_dropout)):
             held = min(held, 64)  # more would spill
+        if parts > 1:  # the peer's scores need some too
+            held = min(held, 96 if consumer == 240 else 32)
         stages = [(3, 4, 2), (3, 3, 2), (2, 3, 2), (3, 2, 2), (2, 2, 2), (1, 2, 2)]
         if group and held == variant.head_dim:  # the queries' buffer is then free at once
             stages = [(1, 4, 2), (1, 3, 2), (1, 2, 2)]
@@ -265,6 +310,8 @@ def _forward_candidates(
                 section_megabytes=16,
                 splits_keys=bool(group),
                 packed_heads=_packed_heads(variant, group or 1),
+                channel_parts=parts,
+                pair_slots=1 if parts > 1 and variant.dropout else 2,
             )
 
 
@@ -278,31 +325,61 @@ def forward(
 
 def _held_key_channels(variant: Variant) -> int:
     """As many as the assembler finds registers for, in the variants that gain by it."""
-    narrow = max(variant.head_dim, variant.value_dim) <= 128
-    if not narrow or variant.head_dim <= 64 or not _has_spare_registers(variant):
+    if variant.head_dim <= 64 or not _has_spare_registers(variant):
         return 0
     return 32 if variant.dropout or variant.reproducible else 48
 
 
+def _wide_backward_candidates(variant: Variant) -> Iterator[BackwardTraits]:
+    """A pair shares the keys, unless it must share the channels."""
+    variant, channel_parts = _by_channels(variant)
+    key_parts = 2 // channel_parts
+    producer = 40 if variant.dropout or variant.segments else 32
+    of_key_grad, of_query_grad = 192 if channel_parts == 1 else 200, 72
+    holds = channel_parts == 1 and _has_spare_registers(variant) and not variant.dropout
+    stages = (2, 2, 4), (2, 2, 2), (1, 2, 2), (1, 1, 2), (1, 1, 1)
+    for output_grad_stages, score_grad_stages, sum_stages in stages:
+        yield BackwardTraits(
+            variant=variant,
+            query_tile=64,
+            key_tile=64 * key_parts,
+            query_stages=2,
+            output_grad_stages=output_grad_stages,
+            score_grad_stages=score_grad_stages,
+            sum_stages=sum_stages,
+            clears_on_demand=False,
+            # In the registers that the sums of dV, and of dK, leave.
+            held_channels=holds * min(variant.head_dim, 320 - variant.value_dim),
+            held_value_channels=holds * min(variant.value_dim, 2 * (256 - variant.head_dim)),
+            consumer_registers=512 - of_key_grad - of_query_grad - producer,
+            key_grad_registers=of_key_grad,
+            query_grad_registers=of_query_grad,
+            producer_registers=producer,
+            section_megabytes=32,
+            channel_parts=channel_parts,
+            key_parts=key_parts,
+        )
+
+
 def backward(variant: Variant, queries: int | None = None) -> BackwardTraits:
-    wide = max(variant.head_dim, variant.value_dim) > 128
+    if _is_wide(variant):
+        return _first_that_fits(_wide_backward_candidates(variant))
     has_busy_producers = any(
         (variant.dropout, variant.segments, variant.reproducible, variant.copyable_bias)
     )
     consumer, producer = (232, 40) if has_busy_producers else (240, 24)
-    stages = [(3, 3, 2), (3, 2, 2), (2, 2, 2)]
-    stages = [*stages, (2, 1, 2)] if wide else [(3, 3, 3), (3, 2, 3), *stages]
+    stages = (3, 3, 3), (3, 2, 3), (3, 3, 2), (3, 2, 2), (2, 2, 2)
     return _first_that_fits(
         BackwardTraits(
             variant=variant,
             query_tile=_least_padded(queries, (128, 64)) if variant.head_dim <= 64 else 64,
-            key_tile=64 if wide else 128,
+            key_tile=128,
             query_stages=query_stages,
             output_grad_stages=output_grad_stages,
             score_grad_stages=score_grad_stages,
-            clears_on_demand=not (wide or variant.dropout or variant.reproducible),
+            clears_on_demand=not (variant.dropout or variant.reproducible),
             held_channels=_held_key_channels(variant),
-            bias_stages=2 if variant.copyable_bias and not wide else 0,
+            bias_stages=2 if variant.copyable_bias else 0,
             consumer_registers=consumer,
             producer_registers=producer,
             section_megabytes=32,
@@ -374,7 +451,8 @@ def _may_lack_work(call: Call, traits: Traits) -> bool:
     """Whether a device may get few tiles of keys. Only the handler sees a device's own shapes."""
     *leading, keys, _ = call.operands.key.shape
     heads = math.prod(size for size in leading if isinstance(size, int))
-    return max(heads // jax.device_count(), 1) * keys < _PLENTY_OF_TILES * traits.key_tile
+    plenty = _PLENTY_OF_TILES // traits.cluster_ctas
+    return max(heads // jax.device_count(), 1) * keys < plenty * traits.key_tile
 
 
 def _skips_by_head(call: Call, traits: Traits) -> bool:
@@ -397,7 +475,8 @@ def _workspaces(call: Call, traits: Traits) -> dict[str, int]:
         return {"claimed": 2 if call.kind == "forward" else 1}
     group, queries = call.rows[-2:]
     count = group * -(-queries // traits.query_tile)
-    channels = padded_channels(traits.variant.head_dim)
+    sizes = traits.variant.head_dim, traits.variant.value_dim
+    channels, value_channels = (traits.channel_parts * padded_channels(x) for x in sizes)
     words = {
         "claimed": 1,
         "query_grad_sums": count * traits.query_tile * channels,
@@ -409,7 +488,7 @@ def _workspaces(call: Call, traits: Traits) -> dict[str, int]:
     if group > 1 and not traits.variant.reproducible and may_split:
         # Lets the handler split a group among blocks, which then add in no fixed order.
         keys = -(-call.operands.key.shape[-2] // traits.key_tile) * traits.key_tile
-        words["key_grad_sums"] = keys * (channels + padded_channels(traits.variant.value_dim))
+        words["key_grad_sums"] = keys * (channels + value_channels)
     return words
 
 
@@ -493,13 +572,24 @@ def _padded_aux(buffers: Buffers, traits: Traits, queries: int) -> Buffers:
     return found
 
 
+def _suits_pairs(call: Call, variant: Variant) -> bool:
+    """For heads whose channels two CTAs share. Those read no cache, and do not split keys."""
+    if variant.cached or variant.varlen or variant.batch_invariant:
+        return False
+    if call.kind == "forward":
+        return call.rows[-1] >= 128 or not _splits_keys(call, variant)
+    return call.kind == "backward"
+
+
 def serves(call: Call, variant: Variant) -> bool:
     """Whether these kernels take the call, and are the best for it."""
-    is_too_wide = max(variant.head_dim, variant.value_dim) > gpu.HOPPER_SIZES[-1]
+    is_too_wide = variant.head_dim > gpu.HEAD_SIZES[-1]
     if variant.float32 or variant.latent or is_too_wide:
         return False
     if call.kind == "tangent":
-        return max(variant.head_dim, variant.value_dim) <= 128 and not variant.dropout
+        return not (_is_wide(variant) or variant.dropout)
+    if _by_channels(variant)[1] > 1 and not _suits_pairs(call, variant):
+        return False
     sizes = call.operands.key.shape[-1], call.operands.value.shape[-1]
     if variant.cache_type and (variant.batch_invariant or math.gcd(*sizes) % 16):
         return False  # the portable kernels agree with themselves, and decode 8 bits faster
@@ -529,7 +619,7 @@ def serves(call: Call, variant: Variant) -> bool:
 
 
 def _traits(call: Call, variant: Variant) -> Traits:
-    if _splits_keys(call, variant):
+    if _by_channels(variant)[1] == 1 and _splits_keys(call, variant):
         return forward(variant, call.rows[-2])
     if variant.cached or variant.batch_invariant:
         return forward(variant)
@@ -574,9 +664,13 @@ def plan_for(call: Call, traits: Traits) -> Plan:
         return gpu.with_segment_tables(buffers, sizes, traits.keys_are_rows)
 
     names = "threads", "shared_bytes", "query_tile", "key_tile", "bias_stages", "section_megabytes"
-    sizes = {name: getattr(traits, name) for name in (*names, "packed_heads")}
+    sizes = {
+        name: getattr(traits, name)
+        for name in (*names, "packed_heads", "key_parts", "cluster_ctas")
+    }
     sizes |= {"most_ctas": _MULTIPROCESSORS} if traits.splits_keys else {}
-    sizes |= {"tile_head_dim": variant.head_dim, "tile_value_dim": variant.value_dim}
+    for name in "head_dim", "value_dim":
+        sizes[f"tile_{name}"] = traits.channel_parts * getattr(traits.variant, name)
     sizes |= {"cache_type": variant.cache_type, "token_scales": variant.token_scales}
     sizes |= {"edge_slots": slots} if traits.variant.tiles else {}
     attributes = traits.build().attributes() | {x: np.int32(sizes[x]) for x in sizes}

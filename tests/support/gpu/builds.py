@@ -54,6 +54,7 @@ TUNED = {
     "d128-reproducible": Variant(True, 128, 128, reproducible=True),
     "d192-128": Variant(True, 192, 128),
     "d256": Variant(True, 256, 256),
+    "d512": Variant(True, 512, 512),
 }
 
 

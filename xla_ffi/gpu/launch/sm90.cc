@@ -109,14 +109,13 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
   fill_backward(params, call);
 
   const i64 key_tiles = tile_count(shape.batch * shape.kv_heads, builder.key_tiles());
-  const int multiprocessors = program.multiprocessors();
+  const int clusters = builder.resident_clusters(program);
   const bool heads_differ = params.mods.tile_strides.of_head != 0;  // in the blocks that they visit
-  const int members =
-      heads_differ ? 1
-      : frame.has("key_grad_sums")
-          ? heads_per_item(shape.group, key_tiles, builder.query_tiles(), multiprocessors)
-          : shape.group;
-  params.schedule = builder.schedule(members, multiprocessors);
+  const int members = heads_differ ? 1
+                      : frame.has("key_grad_sums")
+                          ? heads_per_item(shape.group, key_tiles, builder.query_tiles(), clusters)
+                          : shape.group;
+  params.schedule = builder.schedule(members, clusters);
   // TileScheduler puts this kernel's odd section last, so it must be long enough to even out.
   if (params.schedule.odd_parts > 0) params.schedule.odd_parts += params.schedule.section_parts;
   if (params.mods.arrays.tiles.data) halve_all_but_the_last_section(params.schedule);
@@ -140,7 +139,8 @@ void Backward::launch(const Program& program, const CallFrame& frame) {
     helper_blocks += key_tiles;
   }
 
-  const u32 blocks = persistent_blocks(program, params.schedule.all_parts * params.schedule.tiles);
+  const u32 blocks =
+      builder.persistent_ctas(program, params.schedule.all_parts * params.schedule.tiles);
   program.launch(kPrepare, helper_blocks, kHelperThreads, params);
   program.launch(kMain, blocks, builder.threads, params);
   program.launch(kFinish, helper_blocks, kHelperThreads, params);

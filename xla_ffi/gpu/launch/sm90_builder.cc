@@ -8,7 +8,12 @@ namespace jax_gqa::sm90 {
 
 ParamsBuilder::ParamsBuilder(const CallFrame& frame, const AttentionInputs& call,
                              bool keys_are_rows)
-    : ProblemBuilder(frame, call, keys_are_rows), packed_heads(trait("packed_heads")) {
+    : ProblemBuilder(frame, call, keys_are_rows),
+      packed_heads(trait("packed_heads")),
+      key_parts(frame.attribute_or<int32_t>("key_parts", 1)),
+      cluster_ctas(frame.attribute_or<int32_t>("cluster_ctas", 1)) {
+  require(0 < key_parts && key_parts <= cluster_ctas && cluster_ctas <= 2,
+          "a cluster has one CTA or two");
   require(call.type == ffi::BF16 || call.type == ffi::F16, "the Hopper kernels take 16-bit types");
   const int cache_type = call.cache_type == call.type ? 0 : call.cache_type == ffi::S8 ? 2 : 1;
   require(!call.latent && cache_type == trait("cache_type") &&
@@ -28,7 +33,8 @@ TensorMap ParamsBuilder::per_query_map(const Strided& array, int channels) const
 TensorMap ParamsBuilder::per_key_map(const Strided& array, int channels) const {
   const CacheIndex& cache = call_.cache;
   if (cache.pages == 0) {
-    return tensor_map(array, shape_.batch, shape_.kv_heads, shape_.keys, channels, key_tile);
+    return tensor_map(array, shape_.batch, shape_.kv_heads, shape_.keys, channels,
+                      key_tile / key_parts);
   }
   if (call_.cache_type != call_.type) {  // two bytes count as one element
     require(channels % 16 == 0, "the Hopper kernels take 8-bit heads of a multiple of 16 channels");

@@ -32,7 +32,16 @@ class ParamsBuilder : public ProblemBuilder {
   // The rows of keys that one copy brings. In a pool they must lie in one page.
   int strip_rows() const;
 
+  // How many clusters of the main kernel run at once, and how many CTAs to launch for `items`.
+  int resident_clusters(const Program& program) const {
+    return std::max(program.multiprocessors() / cluster_ctas, 1);
+  }
+  u32 persistent_ctas(const Program& program, u32 items) const {
+    return cluster_ctas * std::min(items, u32(resident_clusters(program)));
+  }
+
   const int packed_heads;
+  const int key_parts, cluster_ctas;  // see kernels/attention/sm90/parts.cuh
 
  private:
   i64 row_tiles() const { return keys_are_rows_ ? key_tiles() : query_tiles(); }
@@ -52,11 +61,11 @@ inline u32 persistent_blocks(const Program& program, u32 items) {
 // Fills in the schedule, and zeroes its counts. Returns the number of blocks to launch.
 inline u32 schedule_forward(const Program& program, const ParamsBuilder& builder,
                             ForwardParams& params) {
-  params.schedule = builder.schedule(1, program.multiprocessors());
+  params.schedule = builder.schedule(1, builder.resident_clusters(program));
   const u32 items = params.schedule.all_parts * params.schedule.tiles;
-  const u32 blocks = persistent_blocks(program, items);
+  const u32 blocks = builder.persistent_ctas(program, items);
   u32* counts = builder.workspace<u32>("claimed", 2);
-  if (blocks < items) {
+  if (blocks < items || builder.cluster_ctas > 1) {  // pairs always claim
     program.zero_words(counts, 2);
     params.schedule.claimed = counts;
     params.claimed_blanks = counts + 1;

@@ -42,7 +42,17 @@ class Barrier {
         : "memory");
   }
 
-  // The same at this barrier in each of a cluster's kBlocks blocks.
+  // The same, with `bytes` more to wait for.
+  JAX_GQA_INLINE void arrive_as_warp_expecting(u32 bytes) {
+    __syncwarp();
+    asm volatile(
+        "{.reg .pred p; setp.lt.u32 p, %2, %3;"
+        "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;}" ::"r"(address()),
+        "r"(kArrivingLanes == 1 || lane() == 0 ? bytes : 0), "r"(lane()), "n"(kArrivingLanes)
+        : "memory");
+  }
+
+  // One arrival for the whole warp at this barrier in each of a cluster's kBlocks blocks.
   template <int kBlocks>
   JAX_GQA_INLINE void arrive_as_warp_in_cluster() {
     if constexpr (kBlocks == 1) return arrive_as_warp();

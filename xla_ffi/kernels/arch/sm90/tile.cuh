@@ -6,9 +6,15 @@
 
 namespace jax_gqa {
 
-// Else NVRTC 13.5 keeps the descriptors of these backward kernels in registers that they need.
+// Else NVRTC 13.5 keeps the descriptors of these kernels in registers that they need.
 constexpr bool kRebuildsDescriptors =
-    kKeysAreRows && (kDropout || kReproducible || kBiasStages > 0 || kHasTiles || kHasScoreMod);
+    kKeysAreRows ? kDropout || kReproducible || kBiasStages > 0 || kHasTiles || kHasScoreMod
+                 : kPaired;
+
+// In a cluster, an address also holds its block's rank, which a descriptor has no room for.
+JAX_GQA_INLINE u32 address_in_block(const void* pointer) {
+  return shared_address(pointer) % (1 << 18);
+}
 
 // An operand of a product. It is transposed when the product sums over the tile's rows.
 template <int kChunkBytes, bool kSumsOverRows, int kEightRowBytes = 1024>
@@ -47,10 +53,10 @@ class alignas(1024) SharedTile {
   static constexpr int kChunkBytes = kRows * 128;
 
   JAX_GQA_INLINE SharedOperand<kChunkBytes, false> over_channels(int first_row = 0) const {
-    return {address(0) + first_row * 128};
+    return {operand_address(0) + first_row * 128};
   }
   JAX_GQA_INLINE SharedOperand<kChunkBytes, true> over_rows(int first_chunk = 0) const {
-    return {address(first_chunk)};
+    return {operand_address(first_chunk)};
   }
 
   // Counts as one arrival at `done`.
@@ -71,6 +77,18 @@ class alignas(1024) SharedTile {
       } else {
         tma_load(to, from, chunk * kChunkChannels, done);
       }
+    }
+  }
+
+  // Both CTAs of a pair call this, and each fetches every other chunk for both.
+  JAX_GQA_INLINE void load_in_pair(const TmaAddress& from, Barrier& done, int rank) {
+    done.arrive_expecting(sizeof(bytes_));
+    JAX_GQA_UNROLL
+    for (int first = 0; first < kChunks; first += 2) {
+      const int chunk = first + rank;
+      if (chunk == kChunks) break;
+      tma_multicast<2>(address(chunk), from, chunk * kChunkChannels, done,
+                       CachePolicy(/*passes_through=*/false));
     }
   }
 
@@ -143,6 +161,11 @@ class alignas(1024) SharedTile {
     return shared_address(bytes_) + chunk * kChunkBytes;
   }
 
+  JAX_GQA_INLINE u32 operand_address(int chunk) const {
+    if constexpr (kPaired) return address_in_block(bytes_) + chunk * kChunkBytes;
+    return address(chunk);
+  }
+
   // The tile's alignment lets one XOR move from slice to slice, so only `first` takes a register.
   JAX_GQA_INLINE u32 lane_address(int first_row, int slice) const {
     const u32 first =
@@ -152,11 +175,6 @@ class alignas(1024) SharedTile {
 
   u8 bytes_[kChunks * kChunkBytes];
 };
-
-// In a cluster, an address also holds its block's rank, which a descriptor has no room for.
-JAX_GQA_INLINE u32 address_in_block(const void* pointer) {
-  return shared_address(pointer) % (1 << 18);
-}
 
 // Swizzled as a SharedTile, but in strips of eight rows whose chunks lie side by side. One copy
 // then brings whole rows, however wide they are.

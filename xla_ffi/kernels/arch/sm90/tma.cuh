@@ -20,6 +20,12 @@ struct TmaAddress {
         row(kMapRows - length + row),
         end(batch * rows + length),
         head(head) {}
+
+  JAX_GQA_INLINE TmaAddress moved(int rows, int channels) const {
+    TmaAddress other = *this;
+    other.row += rows, other.channel += channels;
+    return other;
+  }
 };
 
 JAX_GQA_INLINE void tma_load(u32 destination, const TmaAddress& from, int channel, Barrier& done) {
@@ -79,10 +85,25 @@ JAX_GQA_INLINE void bulk_load(Record& destination, const Record* source, Barrier
       : "memory");
 }
 
+// A whole warp has TMA add floats that it has stored and published. It counts as a store.
+template <class Floats>
+JAX_GQA_INLINE void bulk_add(void* sums, const Floats& terms) {
+  __syncwarp();
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xffffffff;"
+      "@p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;}" ::"l"(sums),
+      "r"(shared_address(&terms)), "n"(sizeof(Floats))
+      : "memory");
+}
+
+JAX_GQA_INLINE void order_tma_in_global_memory() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // Keeps TMA's later stores to global memory from overtaking this thread's own.
 JAX_GQA_INLINE void complete_global_stores() {
   __threadfence();
-  asm volatile("fence.proxy.async.global;" ::: "memory");
+  order_tma_in_global_memory();
 }
 
 JAX_GQA_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -91,6 +112,12 @@ JAX_GQA_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;"
 template <int kPending>
 JAX_GQA_INLINE void wait_for_stores_to_leave() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits until all have reached global memory.
+JAX_GQA_INLINE void wait_for_stores_to_land() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  order_tma_in_global_memory();
 }
 
 }  // namespace jax_gqa

@@ -14,6 +14,13 @@ constexpr bool kUnderSanitizer = true;
 constexpr bool kUnderSanitizer = false;
 #endif
 
+// Whether the main kernel's CTAs run in pairs; see pair.cuh.
+#ifdef JAX_GQA_PAIRED
+constexpr bool kPaired = true;
+#else
+constexpr bool kPaired = false;
+#endif
+
 JAX_GQA_INLINE int warp_in_group() { return uniform(threadIdx.x / 32 % 4); }
 JAX_GQA_INLINE int warpgroup() { return uniform(threadIdx.x / kWarpgroupThreads); }
 

@@ -198,7 +198,9 @@ class alignas(1024) Ones {
  private:
   static constexpr int kUnits = 16 * 8;
 
-  JAX_GQA_INLINE u32 address() const { return shared_address(units_); }
+  JAX_GQA_INLINE u32 address() const {
+    return kPaired ? address_in_block(units_) : shared_address(units_);
+  }
 
   uint4 units_[kUnits];
 };

@@ -10,11 +10,12 @@
 
 namespace jax_gqa::sm90 {
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1) JAX_GQA_PAIR_DIMS
     jax_gqa_backward(const __grid_constant__ BackwardParams params) {
   BackwardShared& shared = shared_memory<BackwardShared>();
   if (threadIdx.x == 0) shared.init_barriers();
   publish_barriers();
+  if constexpr (kPaired) sync_cluster();
 
   const int role = warpgroup();
   if (role == 0) {
@@ -25,16 +26,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     } else if constexpr (kDropout || kGatesSums) {
       assist(params, shared, warp - 1);
     }
-  } else {
+  } else if constexpr (!kWide) {
     set_registers<kConsumerRegisters>();
-    if constexpr (!kWide) {
-      NarrowConsumer(params, shared, role - 1).run();
-    } else if (role == 1) {
-      WideConsumer<true>(params, shared).run();
-    } else {
-      WideConsumer<false>(params, shared).run();
-    }
+    NarrowConsumer(params, shared, role - 1).run();
+  } else if (role == 1) {
+    set_registers<kConsumerRegisters>();
+    WideConsumer</*kOwnsValues=*/true>(params, shared).run();
+  } else if (role == 2) {
+    set_registers<kKeyGradRegisters>();
+    WideConsumer</*kOwnsValues=*/false>(params, shared).run();
+  } else {
+    set_registers<kQueryGradRegisters>();
+    WideQueryGrads(params, shared).run();
   }
+  if constexpr (kPaired) sync_cluster();  // the peer may still arrive at a barrier
 }
 
 }  // namespace jax_gqa::sm90

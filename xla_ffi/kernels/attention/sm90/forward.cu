@@ -175,6 +175,9 @@ class ForwardConsumer {
     const ScoreHooks hooks(problem_, params_.mods, warp_tile(), mod_mask_);
     finish_products<kLater>(scores);
     shared_.key_pipe.release(step_);
+    if constexpr (kPaired) {
+      shared_.pair_sums[0].add(shared_.partial_scores[0], scores, step_, group_row_ / 64);
+    }
     const BlockFlags block = blocks_.flags(within_bounds_);
     const Correction correction = ScoreMod::kCapsAlone
                                       ? softcap_and_softmax(hooks, block, scores)
@@ -271,7 +274,7 @@ class ForwardConsumer {
       const RowTotal total = state.total(half, sink);
       const float max_logit = state.max_logit(half, total);
       const int row = work.first_row + warp_row_ + fragment_row(half);
-      if (lane() % 4 == 0 && row < problem_.queries) {
+      if (lane() % 4 == 0 && row < problem_.queries && channel_part() == 0) {
         problem_.row_max[first + row] = total.row_max;
         problem_.log_sum[first + row] = total.log_sum;
         if constexpr (kMaxLogit) params_.max_logit[first + row] = max_logit;
@@ -302,8 +305,8 @@ class ForwardConsumer {
       auto& staged = shared_.rows[tile % kQueryStages].outputs;
       staged.write_rows(warp_row_, rows);
       sync_wave();
-      staged.copy_rows(warp_row_, corner, params_.low_bits.row_stride, problem_.queries - row,
-                       problem_.value_dim);
+      staged.copy_rows(warp_row_, corner + first_value_channel(), params_.low_bits.row_stride,
+                       problem_.queries - row, problem_.value_dim - first_value_channel());
       sync_wave();
     }
   }
@@ -344,7 +347,7 @@ class ForwardConsumer {
   RowSums rounded_sums_;  // with kLowBits
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1) JAX_GQA_PAIR_DIMS
     jax_gqa_forward(const __grid_constant__ ForwardParams params) {
   ForwardShared& shared = shared_memory<ForwardShared>();
   if (threadIdx.x == 0) shared.init_barriers();
@@ -355,6 +358,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (auto& stage : shared.values) stage.fill_ones_as_block();
   if constexpr (kPackedHeads * kRowTokens < kQueryTile) shared.clear_spare_rows();
   publish_barriers();
+  if constexpr (kPaired) sync_cluster();
 
   const int role = warpgroup();
   if (role == 0) {
@@ -377,6 +381,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     set_registers<kConsumerRegisters>();
     ForwardConsumer(params, shared, role - 1).run();
   }
+  if constexpr (kPaired) sync_cluster();  // the peer may still arrive at a barrier
 }
 
 extern "C" __global__ void __launch_bounds__(kLanes)

@@ -25,6 +25,7 @@ struct QuantizedBytes {
 // For float8.cu an element is two bytes, and the values are transposed, with eight more channels.
 using ValueTile =
     SharedTile<kFloat8 ? kValueDim + 8 : kKeyTile, kFloat8 ? kKeyTile / 2 : kValueDim>;
+using PartialScores = PairSums<kKeyTile, kPairSlots>;
 
 struct ForwardShared {
   // A tile's output leaves through the buffer that held its queries.
@@ -34,9 +35,10 @@ struct ForwardShared {
   } rows[kQueryStages];
   SharedTile<kKeyTile, kFloat8 ? kHeadDim / 2 : kHeadDim> keys[kKeyStages];
   TileAndOnes<ValueTile, kOnesFollowValues> values[kKeyStages];
-  union {  // a cache has no bias, and an empty member would cost the next its alignment
+  union {  // no kernel has two of these, and an empty member would cost the next its alignment
     BiasTiles::Stages bias_stages;
     QuantizedBytes bytes;
+    OptionalStages<PartialScores::Slots, kPaired> partial_scores;
   };
   OptionalStages<ForwardDropout, kDropout * kDropoutStages> dropout;
 
@@ -49,6 +51,7 @@ struct ForwardShared {
   BiasTiles bias;
   OptionalStages<QuantizedTile<kHeadDim>, kByteCache> quantized_keys;
   OptionalStages<QuantizedTile<kValueDim>, kByteCache> quantized_values;
+  OptionalStages<PartialScores, kPaired> pair_sums;
   OptionalStages<Ones, kLowBits> ones;  // at a higher address than the values
 
   JAX_GQA_INLINE auto& low_bits(u32 tile) { return rows[(tile + 1) % kQueryStages].outputs; }
@@ -65,6 +68,7 @@ struct ForwardShared {
     value_pipe.init(kByteCache ? kDequantizingWarps : 1 + kUnderSanitizer, kConsumerWarps);
     if constexpr (kByteCache) quantized_keys[0].init(), quantized_values[0].init();
     dropout_pipe.init(ForwardDropout::kDrawingWarps, kConsumerWarps);
+    if constexpr (kPaired) pair_sums[0].init();
   }
 
   // The whole block zeroes the rows that a tile's heads leave over, which no load ever fills.
@@ -89,7 +93,8 @@ JAX_GQA_INLINE void claim_tiles_and_load_queries(const ForwardParams& params,
   for (u32 tile = 0; claim_tile(params, shared, tile); ++tile) {
     if (elected()) {
       const Work& work = shared.scheduler[tile];
-      const TmaAddress from = work.row_tile(params.problem, params.query_map);
+      const TmaAddress from =
+          work.row_tile(params.problem, params.query_map).moved(0, first_head_channel());
       if constexpr (kQueryStages < 3) shared.rows[0].queries.prefetch(from);
       auto& queries = shared.rows[shared.row_pipe.acquire(tile)].queries;
       Barrier& full = shared.row_pipe.full[tile];
@@ -133,7 +138,8 @@ JAX_GQA_INLINE void load_keys(const ForwardParams& params, ForwardShared& shared
           return load_from_cache(params, params.key_map, work, blocks.block() * kKeyTile,
                                  shared.keys, shared.key_pipe, step, shared.key_pipe.full[step]);
         }
-        const TmaAddress from = work.column_block(problem, params.key_map, blocks.block());
+        const TmaAddress from = work.column_block(problem, params.key_map, blocks.block())
+                                    .moved(0, first_head_channel());
         auto& keys = shared.keys[shared.key_pipe.acquire(step)];
         const bool read_once = work.reads_once();
         if (elected()) keys.load(from, shared.key_pipe.full[step], read_once);
@@ -166,7 +172,8 @@ JAX_GQA_INLINE void load_values(const ForwardParams& params, ForwardShared& shar
                           [&](int row) { return row < stale; });
       }
     } else {
-      const TmaAddress from = work.column_block(problem, params.value_map, blocks.block());
+      const TmaAddress from = work.column_block(problem, params.value_map, blocks.block())
+                                  .moved(0, first_value_channel());
       loader.load(shared.values[shared.value_pipe.acquire(step)], from,
                   shared.value_pipe.full[step], blocks.padded_column_ids(problem, work),
                   work.reads_once());
@@ -202,9 +209,10 @@ JAX_GQA_INLINE void store_outputs(const ForwardParams& params, ForwardShared& sh
     const Work& work = shared.scheduler[tile];
     const auto& outputs = shared.rows[shared.output_written.wait(tile)].outputs;
     if constexpr (kUnderSanitizer) {  // initcheck does not see TMA's stores
-      const auto fill = [&](const Strided& array) {
+      const auto fill = [&](Strided array) {
+        array.data = static_cast<Element*>(array.data) + first_value_channel();
         fill_rows(array, work.batch, work.head, rows_of_tile(params.problem, work.first_row),
-                  params.problem.value_dim, kTwoNans);
+                  smaller(params.problem.value_dim - first_value_channel(), kValueDim), kTwoNans);
       };
       fill(params.output);
       if (kStagesLowBits) fill(params.low_bits);
@@ -213,7 +221,8 @@ JAX_GQA_INLINE void store_outputs(const ForwardParams& params, ForwardShared& sh
     }
     if (elected()) {
       const auto in = [&](const TensorMap& map) {
-        return TmaAddress(map, work.batch, work.head, work.first_row, rows, rows);
+        return TmaAddress(map, work.batch, work.head, work.first_row, rows, rows,
+                          first_value_channel());
       };
       outputs.store(in(params.output_map));
       if constexpr (kStagesLowBits) shared.low_bits(tile).store(in(params.low_bits_map));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block_iterator.cuh"
+#include "parts.cuh"
 
 namespace jax_gqa::sm90 {
 
@@ -22,10 +23,15 @@ class TileScheduler {
 
   // One warp claims the block's next item that has anything to compute, and announces it as entry
   // `index`. on_empty(work) deals with the items passed over. False when there is no more work.
+  // In a pair the first CTA does all that, and sends the entry to the second.
   template <class OnEmpty>
   JAX_GQA_INLINE bool claim(const Problem& problem, const Mods& mods, const Schedule& schedule,
                             u32 index, OnEmpty on_empty) {
     Work& work = (*this)[index];
+    if (kPaired && rank_in_pair() == 1) {
+      announced_[index].arrive_as_warp_expecting(sizeof(Work));
+      return wait(index);
+    }
     for (bool first = index == 0;; first = false) {
       if (elected()) describe(work, problem, schedule, next_item(schedule, first));
       sync_wave();
@@ -33,6 +39,10 @@ class TileScheduler {
       if (kHasTiles && more) reorder(work, mods, schedule);
       if (more) work.trim(problem, mods);
       if (!more || uniform(work.blocks.size()) > 0) {
+        if constexpr (kPaired) {
+          publish_shared_stores();
+          copy_to_peer(&work, &work, sizeof(Work), announced_[index]);
+        }
         announced_[afresh(index)].arrive_as_warp();
         return more;
       }
@@ -54,7 +64,7 @@ class TileScheduler {
   // Even a block's first item is claimed. A collective may hold a multiprocessor, and the block
   // that waits for it must not keep the longest item waiting too.
   JAX_GQA_INLINE static u32 next_item(const Schedule& schedule, bool first) {
-    if (kKeysAreRows || schedule.claimed) return atomicAdd(schedule.claimed, 1);
+    if (kKeysAreRows || kPaired || schedule.claimed) return atomicAdd(schedule.claimed, 1);
     return first ? blockIdx.x : gridDim.x;
   }
 
@@ -82,7 +92,7 @@ class TileScheduler {
       work.members = min(schedule.members, problem.group - first_member);
       work.describe(
           problem, kv_head_at(problem, part / schedule.parts) * problem.group + first_member, rank);
-      work.rising = in_section / gridDim.x % 2;
+      work.rising = in_section / (gridDim.x / kClusterCtas) % 2;
       work.interleaved_heads = has_window(work.bounds) ? 0 : work.members;
     } else {
       const u32 head =

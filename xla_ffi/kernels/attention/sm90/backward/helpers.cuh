@@ -56,7 +56,7 @@ JAX_GQA_INLINE void write_deltas(const BackwardParams& params, const QueryTile& 
   if (seeing) {
     float sums[kRounds] = {};
 #pragma unroll 1
-    for (int first = 0; first < kValueDim; first += 8 * kRowLanes) {
+    for (int first = 0; first < kChannelParts * kValueDim; first += 8 * kRowLanes) {
       const int channel = first + 8 * member;
       const u32 wanted = channel < problem.value_dim ? seeing >> (lane() - member) : 0;
       JAX_GQA_UNROLL
@@ -161,13 +161,13 @@ JAX_GQA_INLINE void write_key_grads(const BackwardParams& params, u32 flat_key_t
   const Problem& problem = params.problem;
   const u32 flat_kv_head = flat_key_tile / params.schedule.tiles;
   const int batch = flat_kv_head / problem.kv_heads, kv_head = flat_kv_head % problem.kv_heads;
-  constexpr int kAcross = kHeadChunks + kValueChunks;
+  constexpr int kAcross = kAllHeadChunks + kAllValueChunks;
   for (int index = threadIdx.x / 32; index < kKeyTile / 16 * kAcross;
        index += kHelperThreads / 32) {
     const int chunk = index % kAcross;
-    const bool of_values = chunk >= kHeadChunks;
+    const bool of_values = chunk >= kAllHeadChunks;
     const Strided& array = of_values ? params.value_grad : params.key_grad;
-    const int channel = (of_values ? chunk - kHeadChunks : chunk) * kChunkChannels;
+    const int channel = (of_values ? chunk - kAllHeadChunks : chunk) * kChunkChannels;
     const int row = flat_key_tile % params.schedule.tiles * kKeyTile + index / kAcross * 16;
     rounded(key_grad_sum(params, flat_key_tile)->slabs[index / kAcross][chunk], 1)
         .store(SequenceInfo{problem, batch}.key_row(array, kv_head, row) + channel,
@@ -190,7 +190,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
   const u32 flat_kv_head = tile.flat_head / problem.group;
   const float factor = scale_of(problem, flat_kv_head) * dropout_of(problem, flat_kv_head).rescale;
   constexpr int kSlabsDown = kQueryTile / 16;
-  for (int index = threadIdx.x / 32; index < kHeadChunks * kSlabsDown;
+  for (int index = threadIdx.x / 32; index < kAllHeadChunks * kSlabsDown;
        index += kHelperThreads / 32) {
     const int chunk = index / kSlabsDown, channel = chunk * kChunkChannels;
     const int row = tile.first_row + index % kSlabsDown * 16;

@@ -4,8 +4,8 @@
 // step's dQ, and the next step's Q K^T. It works out P and dS during the other's turn.
 #pragma once
 
-#include "shared.cuh"
 #include "../softcap.cuh"
+#include "shared.cuh"
 
 namespace jax_gqa::sm90 {
 
@@ -109,6 +109,42 @@ struct BackwardSoftmax {
         [&](float& x, int group, int half, int odd) { x *= scores.at(group, half, odd); });
     results.score_grads = packed(weight_grads);
   }
+};
+
+// 64 queries by 64 channels of one step's dQ, summed over all the tile's keys. A step has one piece
+// for each chunk of channels. With a single chunk it has two: halves of 128 queries, or else of the
+// channels.
+class QueryGradPiece {
+ public:
+  static constexpr int kCount = larger(kHeadChunks, 2);
+  static_assert(kHeadChunks == 1 || kQueryTile == 64);
+
+  JAX_GQA_INLINE void start(BackwardShared& shared, u32 stage, int piece) {
+    const auto& score_grads = shared.score_grads[stage];
+    auto keys = shared.keys.over_rows(kHeadChunks == 1 ? 0 : piece);
+    if constexpr (kHalvesChunk) keys.address += piece * kChannels * sizeof(Element);
+    start_product<kKeyTile>(part_, score_grads.over_rows(kQueryTile == 128 ? piece : 0), keys);
+  }
+
+  // Waits for the product, which kLater others have followed.
+  template <int kLater>
+  JAX_GQA_INLINE void finish() {
+    finish_products<kLater>(part_);
+  }
+
+  // `slab` is 4 * piece + the warp's place in its warpgroup.
+  JAX_GQA_INLINE void add_to(const BackwardParams& params, QueryGradTarget target, int slab) {
+    Slab* slabs = &query_grad_sum(params, target.flat_tile)->slabs[0][0];
+    const int first_group = kHalvesChunk ? slab / 4 * 4 : 0;
+    add_fragment(slabs + slab - first_group, part_, first_group,
+                 real_groups(slab / (kQueryTile / 16)) - first_group);
+  }
+
+ private:
+  static constexpr bool kHalvesChunk = kHeadChunks == 1 && kQueryTile == 64;
+  static constexpr int kChannels = kHalvesChunk ? 32 : smaller(kHeadDim, kChunkChannels);
+
+  Fragment<kChannels> part_;
 };
 
 class NarrowConsumer {

@@ -6,7 +6,7 @@
 
 namespace jax_gqa::sm90 {
 
-constexpr bool kWide = kKeyTile == 64;  // see wide.cuh
+constexpr bool kWide = larger(kHeadDim, kValueDim) > 128;  // see wide.cuh
 constexpr bool kProducersMayKeepOrder = kReproducible && !kWide;
 
 // Waiting and announcing each hold up a consumer. The producing warps can spare the time, but they
@@ -20,7 +20,7 @@ JAX_GQA_INLINE bool consumers_keep_order(const Work& work) {
   return kReproducible && !producers_keep_order(work);
 }
 
-// Where one step's dQ goes. `warp` counts through both consumers, and is 0 for the producers.
+// Where one step's dQ goes. `warp` counts through all that add to it, and is 0 for the producers.
 struct QueryGradTarget {
   u32 flat_tile;
   int tile;

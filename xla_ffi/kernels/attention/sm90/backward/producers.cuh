@@ -1,8 +1,8 @@
 // The warps of the backward kernel that load tiles, draw masks and make the sums of dQ ready.
 #pragma once
 
-#include "shared.cuh"
 #include "../loader.cuh"
+#include "shared.cuh"
 
 namespace jax_gqa::sm90 {
 
@@ -19,8 +19,8 @@ class BackwardLoader {
          ++item) {
       const Work& work = shared_.scheduler[item];
       if (elected()) {
-        shared_.keys.prefetch(key_rows(params_.key_map, work));
-        shared_.values.prefetch(key_rows(params_.value_map, work));
+        shared_.keys.prefetch(key_rows(params_.key_map, work, first_head_channel()));
+        shared_.values.prefetch(key_rows(params_.value_map, work, first_value_channel()));
       }
       const u32 first_step = step_;
       for_each_step(params_, work, [&](const BlockIterator& blocks, int member) {
@@ -54,35 +54,56 @@ class BackwardLoader {
     fill_rows(params_.value_grad, work.batch, work.kv_head, rows, problem_.value_dim, 0);
   }
 
-  JAX_GQA_INLINE TmaAddress key_rows(const TensorMap& map, const Work& work) const {
-    return work.row_tile(problem_, map);
+  JAX_GQA_INLINE TmaAddress key_rows(const TensorMap& map, const Work& work, int channel,
+                                     int part = key_part()) const {
+    return work.row_tile(problem_, map).moved(part * kOwnKeys, channel);
   }
 
   JAX_GQA_INLINE void load_keys(const Work& work, u32 item) {
     const int* ids = work.padded_row_ids(problem_);
     shared_.key_pipe.acquire(item);
     Barrier& full = shared_.key_pipe.full[item];
-    loader_.load(shared_.keys, key_rows(params_.key_map, work), full, ids);
-    loader_.load(shared_.values, key_rows(params_.value_map, work), full, ids);
+    const auto load = [&](auto& tile, const TensorMap& map, int channel, int part) {
+      loader_.load(tile, key_rows(map, work, channel, part), full,
+                   ids ? ids + part * kOwnKeys : ids);
+    };
+    load(shared_.keys, params_.key_map, first_head_channel(), key_part());
+    load(shared_.values, params_.value_map, first_value_channel(), key_part());
+    if constexpr (kKeyParts > 1) {
+      load(shared_.peer[0].keys, params_.key_map, PeerTiles::first_chunk() * kChunkChannels,
+           1 - key_part());
+    }
+  }
+
+  template <class Tile>
+  JAX_GQA_INLINE void load_block(Tile& tile, const TmaAddress& from, Barrier& full,
+                                 const int* ids) {
+    if constexpr (kMulticasts) {
+      if (elected()) tile.load_in_pair(from, full, key_part());
+      sync_wave();
+    } else {
+      loader_.load(tile, from, full, ids);
+    }
   }
 
   JAX_GQA_INLINE void load_queries(const Work& work, const BlockIterator& blocks, int member) {
-    const auto rows = [&](const TensorMap& map) {
-      return work.column_block(problem_, map, blocks.block(), member);
+    const auto rows = [&](const TensorMap& map, int channel) {
+      return work.column_block(problem_, map, blocks.block(), member).moved(0, channel);
     };
-    if (kQueryStages < 3 && elected()) shared_.queries[0].prefetch(rows(params_.query_map));
-    if (kOutputGradStages < 3 && elected()) {
-      shared_.output_grads[0].prefetch(rows(params_.output_grad_map));
-    }
+    const auto queries = [&] { return rows(params_.query_map, first_head_channel()); };
+    const auto output_grads = [&] { return rows(params_.output_grad_map, first_value_channel()); };
+    if (kQueryStages < 3 && key_part() == 0 && elected()) shared_.queries[0].prefetch(queries());
+    if (kOutputGradStages < 3 && key_part() == 0 && elected())
+      shared_.output_grads[0].prefetch(output_grads());
     const int* ids = blocks.padded_column_ids(problem_, work);
     const u32 flat_tile = flat_query_tile(problem_, work.flat_head + member, blocks.block());
 
     const u32 stage = shared_.query_pipe.acquire(step_);
     Barrier& full = shared_.query_pipe.full[step_];
     if (elected()) bulk_load(shared_.row_terms[stage], row_terms(params_, flat_tile), full);
-    loader_.load(shared_.queries[stage], rows(params_.query_map), full, ids);
-    loader_.load(shared_.output_grads[shared_.output_grad_pipe.acquire(step_)],
-                 rows(params_.output_grad_map), shared_.output_grad_pipe.full[step_], ids);
+    load_block(shared_.queries[stage], queries(), full, ids);
+    load_block(shared_.output_grads[shared_.output_grad_pipe.acquire(step_)], output_grads(),
+               shared_.output_grad_pipe.full[step_], ids);
   }
 
   const BackwardParams& params_;

@@ -8,7 +8,7 @@
 
 namespace jax_gqa::sm90 {
 
-constexpr int kConsumerWarps = 8;
+constexpr int kConsumerWarps = 8;  // those that work out P and dS
 static_assert(kKeyTile <= 128 && kQueryTile <= 128);
 
 // The producing warps other than the loader. Each assists at every third step.
@@ -18,14 +18,43 @@ static_assert(kDropoutStages == kAssistants);
 // Whether an assistant says when a step's dQ may be added.
 constexpr bool kGatesSums = kClearsOnDemand || kProducersMayKeepOrder;
 
+constexpr int kOwnKeys = kKeyTile / kKeyParts;
+
+// Whether one load brings queries to both parts of the keys. With segments, a CTA must clear its
+// own tiles' padding.
+constexpr bool kMulticasts = kKeyParts > 1 && !kSegments;
+
+// What a CTA needs of the other half of the keys, for its own channels of dQ.
+struct PeerTiles {
+  static constexpr int kChunks = (kHeadChunks + 1) / 2;
+  JAX_GQA_INLINE static int first_chunk() { return key_part() * (kHeadChunks - kChunks); }
+
+  SharedTile<kOwnKeys, kChunks * kChunkChannels> keys;
+  SharedTile<kOwnKeys, kQueryTile> score_grads[kScoreGradStages];
+};
+
+using PartialSums = PairSums<kQueryTile, /*kSlots=*/1>;  // of the scores and of dP, in turn
+
+// Each warp has its own part of these.
+struct WideBuffers {
+  static constexpr int kStagedGroups = 4;  // half a Slab
+
+  Slab handed_weights[4];
+  float4 query_grads[kSumStages][4][kStagedGroups][kLanes];  // on their way to the sum
+};
+
 struct BackwardShared {
-  SharedTile<kKeyTile, kHeadDim> keys;
-  SharedTile<kKeyTile, kValueDim> values;
+  SharedTile<kOwnKeys, kHeadDim> keys;
+  SharedTile<kOwnKeys, kValueDim> values;
   SharedTile<kQueryTile, kHeadDim> queries[kQueryStages];
   SharedTile<kQueryTile, kValueDim> output_grads[kOutputGradStages];
-  SharedTile<kKeyTile, kQueryTile> score_grads[kScoreGradStages];
-  BiasTiles::Stages bias_stages;
-  OptionalStages<Slab, kWide * 4> handed_weights;  // one for each warp
+  SharedTile<kOwnKeys, kQueryTile> score_grads[kScoreGradStages];
+  union {  // no kernel has two of these, and an empty member would cost the next its alignment
+    BiasTiles::Stages bias_stages;
+    OptionalStages<PeerTiles, kKeyParts - 1> peer;
+    OptionalStages<PartialSums::Slots, kChannelParts - 1> partial_sums;
+  };
+  OptionalStages<WideBuffers, kWide> wide;
   OptionalStages<BackwardDropout, kDropout * kDropoutStages> dropout;
   RowTerms row_terms[kQueryStages];
 
@@ -39,18 +68,21 @@ struct BackwardShared {
   Pipeline<kDropoutStages> dropout_pipe;
   Pipeline<kAssistants> sum_gate;
   BiasTiles bias;
+  OptionalStages<PartialSums, kChannelParts - 1> pair_sums;
 
   JAX_GQA_INLINE void init_barriers() {
     scheduler.init();
     landed.init(1);
-    key_pipe.init(2, kConsumerWarps);    // keys and values
-    query_pipe.init(2, kConsumerWarps);  // queries and their terms
-    output_grad_pipe.init(1, kConsumerWarps);
-    score_pipe.init(kKeyTile / 16, kConsumerWarps);
+    constexpr int kReaders = kConsumerWarps * (1 + kMulticasts);
+    key_pipe.init(1 + kKeyParts, kConsumerWarps + 4 * kWide);  // values, and each part's keys
+    query_pipe.init(2, kReaders);                              // queries and their terms
+    output_grad_pipe.init(1, kReaders);
+    score_pipe.init(kOwnKeys / 16, kKeyTile / 16);
     weight_pipe.init(4, 4);
     dropout_pipe.init(1, kConsumerWarps);
     sum_gate.init(1, kConsumerWarps);
     bias.init();
+    if constexpr (kChannelParts > 1) pair_sums[0].init();
   }
 
   // The dropout flags of a warp's 16 keys.
@@ -127,52 +159,19 @@ JAX_GQA_INLINE void write_key_rows(const BackwardParams& params, const Work& wor
   const float factor = (kOfValues ? 1 : scale_of(problem, work.flat_kv_head)) *
                        dropout_of(problem, work.flat_kv_head).rescale;
   grad.scale_rows({factor, factor});
+  const int first = channel_part() * kChannels;
   if (params.schedule.parts > 1) {
     KeyGradSum& sum =
         *key_grad_sum(params, work.flat_kv_head * params.schedule.tiles + work.tile());
-    add_fragment(&sum.slabs[warp_row / 16][kOfValues ? kHeadChunks : 0], grad);
+    add_fragment(
+        &sum.slabs[warp_row / 16][(kOfValues ? kAllHeadChunks : 0) + first / kChunkChannels], grad);
     return;
   }
   const Strided& array = kOfValues ? params.value_grad : params.key_grad;
   const int row = work.first_row + warp_row;
-  packed(grad).store(work.sequence(problem).key_row(array, work.kv_head, row), array.row_stride,
-                     problem.keys - row, kOfValues ? problem.value_dim : problem.head_dim);
+  packed(grad).store(work.sequence(problem).key_row(array, work.kv_head, row) + first,
+                     array.row_stride, problem.keys - row,
+                     (kOfValues ? problem.value_dim : problem.head_dim) - first);
 }
-
-// 64 queries by 64 channels of one step's dQ, summed over all the tile's keys. A step has one piece
-// for each chunk of channels. With a single chunk it has two: halves of 128 queries, or else of the
-// channels.
-class QueryGradPiece {
- public:
-  static constexpr int kCount = larger(kHeadChunks, 2);
-  static_assert(kHeadChunks == 1 || kQueryTile == 64);
-
-  JAX_GQA_INLINE void start(BackwardShared& shared, u32 stage, int piece) {
-    const auto& score_grads = shared.score_grads[stage];
-    auto keys = shared.keys.over_rows(kHeadChunks == 1 ? 0 : piece);
-    if constexpr (kHalvesChunk) keys.address += piece * kChannels * sizeof(Element);
-    start_product<kKeyTile>(part_, score_grads.over_rows(kQueryTile == 128 ? piece : 0), keys);
-  }
-
-  // Waits for the product, which kLater others have followed.
-  template <int kLater>
-  JAX_GQA_INLINE void finish() {
-    finish_products<kLater>(part_);
-  }
-
-  // `slab` is 4 * piece + the warp's place in its warpgroup.
-  JAX_GQA_INLINE void add_to(const BackwardParams& params, QueryGradTarget target, int slab) {
-    Slab* slabs = &query_grad_sum(params, target.flat_tile)->slabs[0][0];
-    const int first_group = kHalvesChunk ? slab / 4 * 4 : 0;
-    add_fragment(slabs + slab - first_group, part_, first_group,
-                 real_groups(slab / (kQueryTile / 16)) - first_group);
-  }
-
- private:
-  static constexpr bool kHalvesChunk = kHeadChunks == 1 && kQueryTile == 64;
-  static constexpr int kChannels = kHalvesChunk ? 32 : smaller(kHeadDim, kChunkChannels);
-
-  Fragment<kChannels> part_;
-};
 
 }  // namespace jax_gqa::sm90

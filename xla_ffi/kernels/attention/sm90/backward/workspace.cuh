@@ -24,11 +24,14 @@ JAX_GQA_INLINE void add_fragment(Slab* sums, Fragment<kColumns>& part, int first
 
 constexpr int kHeadChunks = (kHeadDim + kChunkChannels - 1) / kChunkChannels;
 constexpr int kValueChunks = (kValueDim + kChunkChannels - 1) / kChunkChannels;
+// Those are a CTA's, and these the arrays'.
+constexpr int kAllHeadChunks = kChannelParts * kHeadChunks;
+constexpr int kAllValueChunks = kChannelParts * kValueChunks;
 
 // dK and then dV of one tile of keys, summed over the parts of a group. Used only if it has
 // several.
 struct KeyGradSum {
-  Slab slabs[kKeyTile / 16][kHeadChunks + kValueChunks];
+  Slab slabs[kKeyTile / 16][kAllHeadChunks + kAllValueChunks];
 };
 
 JAX_GQA_INLINE KeyGradSum* key_grad_sum(const BackwardParams& params, u32 flat_key_tile) {
@@ -37,7 +40,7 @@ JAX_GQA_INLINE KeyGradSum* key_grad_sum(const BackwardParams& params, u32 flat_k
 
 // The sum of dS K over the key tiles, for one tile of queries.
 struct QueryGradSum {
-  Slab slabs[kHeadChunks][kQueryTile / 16];
+  Slab slabs[kAllHeadChunks][kQueryTile / 16];
 };
 
 // Of a chunk of dQ's sums. Those past the head size are never touched.
