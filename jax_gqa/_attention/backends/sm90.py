@@ -74,10 +74,11 @@ class Traits:
     # Among how many CTAs, a pair at most, each is divided. `variant` has one CTA's head sizes.
     channel_parts: int = 1
     key_parts: int = 1
+    query_parts: int = 1
 
     @property
     def cluster_ctas(self) -> int:
-        return self.channel_parts * self.key_parts
+        return self.channel_parts * self.key_parts * self.query_parts
 
     @property
     def row_tile(self) -> int:
@@ -217,7 +218,7 @@ class TangentTraits(Traits):
     key_stages: int
 
     def _buffer_bytes(self) -> int:
-        queries = self.query_stages * _tile_bytes(self.query_tile, self.variant.head_dim)
+        queries = self.query_stages * _tile_bytes(128, self.variant.head_dim)
         ones = _tile_bytes(16 + self.ones_follow_values * self.key_stages * self.key_tile, 64)
         return 2 * (queries + self.key_stages * self._pair_bytes(self.key_tile)) + ones
 
@@ -403,14 +404,17 @@ def score_grad(variant: Variant) -> ScoreGradTraits:
     )
 
 
-def tangent(variant: Variant) -> TangentTraits:
+def tangent(variant: Variant, queries: int | None = None) -> TangentTraits:
     """For head sizes up to 128, with no dropout."""
     variant = dataclasses.replace(variant, reproducible=False, copyable_bias=False)
+    is_plain = not (variant.has_score_features or variant.tiles)
+    parts = 2 if is_plain and queries and _least_padded(queries, (256, 128)) == 256 else 1
     held = variant.head_dim * (2 if variant.head_dim < 128 else 1)
     return _first_that_fits(
         TangentTraits(
             variant=variant,
-            query_tile=128,
+            query_tile=128 * parts,
+            query_parts=parts,
             key_tile=64,
             query_stages=query_stages,
             key_stages=key_stages,
@@ -634,7 +638,7 @@ def _traits(call: Call, variant: Variant) -> Traits:
         return forward(variant, None, queries, keys)
     if call.kind == "backward":
         return backward(variant, queries)
-    return tangent(variant) if call.kind == "tangent" else score_grad(variant)
+    return tangent(variant, queries) if call.kind == "tangent" else score_grad(variant)
 
 
 def plan(call: Call, variant: Variant) -> Plan:
@@ -666,7 +670,7 @@ def plan_for(call: Call, traits: Traits) -> Plan:
     names = "threads", "shared_bytes", "query_tile", "key_tile", "bias_stages", "section_megabytes"
     sizes = {
         name: getattr(traits, name)
-        for name in (*names, "packed_heads", "key_parts", "cluster_ctas")
+        for name in (*names, "packed_heads", "key_parts", "query_parts", "cluster_ctas")
     }
     sizes |= {"most_ctas": _MULTIPROCESSORS} if traits.splits_keys else {}
     for name in "head_dim", "value_dim":

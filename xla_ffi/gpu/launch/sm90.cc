@@ -161,11 +161,11 @@ void Tangent::launch(const Program& program, const CallFrame& frame) {
   params.output_map = builder.per_query_map(call.output, shape.value_dim);
   params.low_bits_map = builder.per_query_map(call.low_bits, shape.value_dim);
   fill_tangent(params, call);
-  params.schedule = builder.schedule(1, program.multiprocessors());
+  params.schedule = builder.schedule(1, builder.resident_clusters(program));
   params.schedule.claimed = builder.workspace<u32>("claimed", 1);
   program.zero_words(params.schedule.claimed, 1);
   const u32 items = params.schedule.all_parts * params.schedule.tiles;
-  program.launch(0, persistent_blocks(program, items), builder.threads, params);
+  program.launch(0, builder.persistent_ctas(program, items), builder.threads, params);
 }
 
 Program ScoreGrad::load(Stream stream, const CallFrame& frame) {

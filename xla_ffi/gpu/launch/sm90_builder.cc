@@ -11,8 +11,10 @@ ParamsBuilder::ParamsBuilder(const CallFrame& frame, const AttentionInputs& call
     : ProblemBuilder(frame, call, keys_are_rows),
       packed_heads(trait("packed_heads")),
       key_parts(frame.attribute_or<int32_t>("key_parts", 1)),
+      query_parts(frame.attribute_or<int32_t>("query_parts", 1)),
       cluster_ctas(frame.attribute_or<int32_t>("cluster_ctas", 1)) {
-  require(0 < key_parts && key_parts <= cluster_ctas && cluster_ctas <= 2,
+  require(key_parts > 0 && query_parts > 0 && key_parts * query_parts <= cluster_ctas &&
+              cluster_ctas <= 2,
           "a cluster has one CTA or two");
   require(call.type == ffi::BF16 || call.type == ffi::F16, "the Hopper kernels take 16-bit types");
   const int cache_type = call.cache_type == call.type ? 0 : call.cache_type == ffi::S8 ? 2 : 1;
@@ -27,7 +29,7 @@ TensorMap ParamsBuilder::per_query_map(const Strided& array, int channels) const
   Strided tokens = array;
   if (call_.token_starts) tokens.batch_stride = shape_.queries * array.row_stride;
   return tensor_map(tokens, call_.token_starts ? 1 : shape_.batch, shape_.heads(), shape_.queries,
-                    channels, query_tile / packed_heads, packed_heads);
+                    channels, query_tile / query_parts / packed_heads, packed_heads);
 }
 
 TensorMap ParamsBuilder::per_key_map(const Strided& array, int channels) const {

@@ -41,7 +41,7 @@ class ParamsBuilder : public ProblemBuilder {
   }
 
   const int packed_heads;
-  const int key_parts, cluster_ctas;  // see kernels/attention/sm90/parts.cuh
+  const int key_parts, query_parts, cluster_ctas;  // see kernels/attention/sm90/parts.cuh
 
  private:
   i64 row_tiles() const { return keys_are_rows_ ? key_tiles() : query_tiles(); }

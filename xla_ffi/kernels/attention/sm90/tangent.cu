@@ -11,18 +11,21 @@
 
 namespace jax_gqa::sm90 {
 
-constexpr int kConsumers = kQueryTile / 64, kConsumerWarps = 4 * kConsumers;
+// The CTAs of a pair each take half of a tile, and each fetch half of every block for both.
+constexpr int kOwnQueries = kQueryTile / kQueryParts;
+constexpr int kConsumers = kOwnQueries / 64, kConsumerWarps = 4 * kConsumers;
+static_assert(!kPaired || !kSegments, "a CTA clears only the padding that it has loaded");
 
 struct TangentShared {
   template <int kRows, int kChannels, bool kHasOnes = false>
-  struct Pair {
+  struct Stage {
     TileAndOnes<SharedTile<kRows, kChannels>, kHasOnes> primal;
     SharedTile<kRows, kChannels> tangent;
   };
 
-  Pair<kQueryTile, kHeadDim> queries[kQueryStages];
-  Pair<kKeyTile, kHeadDim> keys[kKeyStages];
-  Pair<kKeyTile, kValueDim, kOnesFollowValues> values[kKeyStages];
+  Stage<kOwnQueries, kHeadDim> queries[kQueryStages];
+  Stage<kKeyTile, kHeadDim> keys[kKeyStages];
+  Stage<kKeyTile, kValueDim, kOnesFollowValues> values[kKeyStages];
 
   Ones ones;
 
@@ -32,23 +35,32 @@ struct TangentShared {
   Pipeline<kKeyStages> key_pipe, value_pipe;  // one step for each block of keys
 
   JAX_GQA_INLINE void init_barriers() {
-    constexpr int kWriters = 2 + kUnderSanitizer;  // see load_pair
+    constexpr int kWriters = 2 + kUnderSanitizer;  // see load_stage
     scheduler.init();
     landed.init(1);
     query_pipe.init(kWriters, kConsumerWarps);
-    key_pipe.init(kWriters, kConsumerWarps);
-    value_pipe.init(kWriters, kConsumerWarps);
+    key_pipe.init(kWriters, kConsumerWarps * kQueryParts);
+    value_pipe.init(kWriters, kConsumerWarps * kQueryParts);
   }
 };
 
 // A whole warp fills a stage. `place` gives the tile's TmaAddress in a tensor map.
-template <class Pair, int kStages, class Place>
-JAX_GQA_INLINE void load_pair(TileLoader& loader, Pair (&stages)[kStages], Pipeline<kStages>& pipe,
-                              u32 step, const TensorMap& primal, const TensorMap& tangent,
-                              Place place, const int* padded_ids = nullptr) {
-  Pair& pair = stages[pipe.acquire(step)];
-  loader.load(pair.primal, place(primal), pipe.full[step], padded_ids);
-  loader.load(pair.tangent, place(tangent), pipe.full[step], padded_ids);
+template <bool kMulticasts, class Stage, int kStages, class Place>
+JAX_GQA_INLINE void load_stage(TileLoader& loader, Stage (&stages)[kStages],
+                               Pipeline<kStages>& pipe, u32 step, const TensorMap& primal,
+                               const TensorMap& tangent, Place place,
+                               const int* padded_ids = nullptr) {
+  Stage& stage = stages[pipe.acquire(step)];
+  if constexpr (kMulticasts) {
+    if (elected()) {
+      stage.primal.load_in_pair(place(primal), pipe.full[step], query_part());
+      stage.tangent.load_in_pair(place(tangent), pipe.full[step], 1 - query_part());
+    }
+    sync_wave();
+  } else {
+    loader.load(stage.primal, place(primal), pipe.full[step], padded_ids);
+    loader.load(stage.tangent, place(tangent), pipe.full[step], padded_ids);
+  }
   // racecheck must see every lane arrive somewhere before the Work's entry is used again.
   if constexpr (kUnderSanitizer) pipe.full[step].arrive_as_warp();
 }
@@ -82,11 +94,12 @@ JAX_GQA_INLINE void load_blocks(const TangentParams& params, TangentShared& shar
 #pragma unroll 1
     do {
       if constexpr (kOfKeys) {
-        load_pair(loader, shared.keys, shared.key_pipe, step++, params.key_map,
-                  params.key_tangent_map, place);
+        load_stage<kPaired>(loader, shared.keys, shared.key_pipe, step++, params.key_map,
+                            params.key_tangent_map, place);
       } else {
-        load_pair(loader, shared.values, shared.value_pipe, step++, params.value_map,
-                  params.value_tangent_map, place, blocks.padded_column_ids(problem, work));
+        load_stage<kPaired>(loader, shared.values, shared.value_pipe, step++, params.value_map,
+                            params.value_tangent_map, place,
+                            blocks.padded_column_ids(problem, work));
       }
     } while (blocks.advance(problem, params.mods, work));
   }
@@ -97,7 +110,9 @@ JAX_GQA_INLINE void load_queries(const TangentParams& params, TangentShared& sha
   TileLoader loader(shared.landed);
   for (u32 tile = 0; shared.scheduler.wait(tile); ++tile) {
     const auto place = [&](const TensorMap& map) {
-      return shared.scheduler[tile].row_tile(params.problem, map);
+      return shared.scheduler[tile]
+          .row_tile(params.problem, map)
+          .moved(query_part() * kOwnQueries, 0);
     };
     if (elected()) {
       shared.queries[0].primal.prefetch(place(params.query_map));
@@ -105,8 +120,8 @@ JAX_GQA_INLINE void load_queries(const TangentParams& params, TangentShared& sha
       shared.queries[0].primal.prefetch(place(params.output_map));
       shared.queries[0].primal.prefetch(place(params.low_bits_map));
     }
-    load_pair(loader, shared.queries, shared.query_pipe, tile, params.query_map,
-              params.query_tangent_map, place);
+    load_stage<false>(loader, shared.queries, shared.query_pipe, tile, params.query_map,
+                      params.query_tangent_map, place);
   }
 }
 
@@ -118,7 +133,7 @@ class TangentConsumer {
         shared_(shared),
         ping_pong_(index),
         group_row_(64 * index),
-        warp_row_(64 * index + 16 * warp_in_group()) {}
+        warp_row_(kOwnQueries * query_part() + 64 * index + 16 * warp_in_group()) {}
 
   JAX_GQA_INLINE void run() {
     for (u32 tile = 0; shared_.scheduler.wait(tile); ++tile) {
@@ -139,7 +154,7 @@ class TangentConsumer {
   // Every instruction on a score holds up the tensor cores, so those sum the rounded P S' too.
   using Softmax = SoftmaxTangent</*kSumsRounded=*/false>;
   using Rows = PackedFragment<kValueDim>;
-  using QueryTile = SharedTile<kQueryTile, kHeadDim>;
+  using QueryTile = SharedTile<kOwnQueries, kHeadDim>;
   static constexpr bool kHoldsAll = kHeldChannels == 2 * kHeadDim;
   static constexpr int kHeldQueries = smaller(kHeldChannels, kHeadDim);  // two products read them
   // Up to this, a row's maximum folds into its offset, whose rounding lse' does not yet show.
@@ -161,9 +176,9 @@ class TangentConsumer {
           sees_keys ? fmaf(shift_[half] - row_max, kLog2E, -log_sum * kLog2E) : minus_infinity();
     }
     shifts_ = any_lane(shift_[0] != 0 || shift_[1] != 0);
-    const auto& pair = shared_.queries[shared_.query_pipe.wait(tile)];
-    queries_.take(pair.primal, group_row_);
-    query_tangents_.take(pair.tangent, group_row_);
+    const auto& stage = shared_.queries[shared_.query_pipe.wait(tile)];
+    queries_.take(stage.primal, group_row_);
+    query_tangents_.take(stage.tangent, group_row_);
     if constexpr (kHoldsAll) {
       complete_shared_loads();
       shared_.query_pipe.release(tile);
@@ -202,7 +217,7 @@ class TangentConsumer {
     const ScoreHooks hooks(problem_, params_.mods, tile, of_mod);
     const BlockFlags block = blocks_.flags(within_bounds_);
     finish_products<kIsFirst ? 0 : kOnesFollowValues ? 2 : 3>(scores, tangents);
-    shared_.key_pipe.release(step_);
+    shared_.key_pipe.empty[step_].arrive_as_warp_in_cluster<kQueryParts>();
     hooks.score_mod.cap(scores, tangents, params_.score_mod_tangents, work.flat_kv_head);
     hooks.add_bias_and_terms(scores);
     hooks.add_tangents(tangents, params_.score_mod_tangents);
@@ -233,7 +248,7 @@ class TangentConsumer {
 
   JAX_GQA_INLINE void finish_sums() {
     finish_products<0>(sums_, rounded_sums_, weights_, weighted_tangents_);
-    shared_.value_pipe.release(step_ - 1);
+    shared_.value_pipe.empty[step_ - 1].arrive_as_warp_in_cluster<kQueryParts>();
   }
 
   // Reads the output while the last products run.
@@ -279,7 +294,7 @@ class TangentConsumer {
   const Problem& problem_;
   TangentShared& shared_;
   const PingPong<kConsumers> ping_pong_;
-  const int group_row_, warp_row_;  // within the tile
+  const int group_row_, warp_row_;  // within the CTA's rows, and within the tile
 
   u32 step_ = 0;  // counted over the CTA's whole life
   HeldRows<QueryTile, kHeldQueries> queries_;
@@ -295,13 +310,14 @@ class TangentConsumer {
   RowSums rounded_sums_;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1) JAX_GQA_PAIR_DIMS
     jax_gqa_tangent(const __grid_constant__ TangentParams params) {
   TangentShared& shared = shared_memory<TangentShared>();
   if (threadIdx.x == 0) shared.init_barriers();
   shared.ones.fill_as_block();
   for (auto& stage : shared.values) stage.primal.fill_ones_as_block();
   publish_barriers();
+  if constexpr (kPaired) sync_cluster();
 
   const int role = warpgroup(), warp = warp_in_group();
   if (role == 0) {
@@ -317,6 +333,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     set_registers<kConsumerRegisters>();
     TangentConsumer(params, shared, role - 1).run();
   }
+  if constexpr (kPaired) sync_cluster();  // the peer may still arrive at a barrier
 }
 
 }  // namespace jax_gqa::sm90
