@@ -56,7 +56,16 @@ def test_tiles_of_64_queries_with_every_helper(backend, built):
 def test_72_channels_in_forward_mode(backend, built):
     check(ragged(backend, 470, 280, D=72, forward_mode=True, is_causal=True, query_offset=[-90, 9]))
     built("backward", head_dim=80)
-    built("tangent", head_dim=80)
+    built("tangent", head_dim=80, query_parts=2)
+
+
+def test_long_rows_in_forward_mode(backend, built):
+    """P V sums the weights too. The second sequence leaves one CTA of each pair without queries."""
+    problem = ragged(backend, 250, 4100, forward_mode=True, return_max_logit=True)
+    problem.inputs["value"] += 50
+    check(problem)
+    built("forward", ones_follow_values=True)
+    built("tangent", ones_follow_values=True, query_parts=2)
 
 
 def test_sequences_that_share_a_large_bias(backend, built):

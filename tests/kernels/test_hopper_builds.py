@@ -52,7 +52,7 @@ def test_largest_logits_and_traced_rates_neither_spill_nor_serialise(fields):
 
 @pytest.mark.parametrize("size", [80, 128])
 def test_tangents_neither_spill_nor_serialise(size):
-    assert_clean(sm90.tangent(Variant(True, size, size)))
+    assert_clean(sm90.tangent(Variant(True, size, size), queries=1024))
 
 
 def test_bias_gradient_neither_spills_nor_serialises():

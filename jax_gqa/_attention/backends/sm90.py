@@ -33,6 +33,8 @@ _LONG_KEYS = 1024  # fewer do not repay the two more launches that split them
 _MANY_TILES = 32  # of a head's rows, or blocks of its columns
 _MOST_ORDERED = 2**15  # tiles of rows, since sorting them takes quadratic time
 _MOST_SLOTS = 64
+_SHORT_ROW, _LONG_ROW = 1024, 4096  # tokens
+_LARGE_BIAS_BYTES = 16 << 20  # more does not stay in L2 beside the tokens
 _NARROW_SIZES = (32, 64, 80, 96, 128)
 _MANY_ROWS = 128 * _PLENTY_OF_TILES  # fewer do not repay compiling a kernel for their lengths
 
@@ -256,6 +258,11 @@ def _least_padded(length: int | None, tiles: tuple[int, ...]) -> int:
     return min(tiles, key=lambda tile: -(-length // tile) * tile * (1 if tile == tiles[0] else 1.1))
 
 
+def _section_megabytes(usual: int, length: int | None) -> int:
+    """Short heads even out the load in small sections, and fill L2 with more than is counted."""
+    return usual // 4 if length is not None and length <= _SHORT_ROW else usual
+
+
 def _forward_candidates(
     variant: Variant, group: int | None, queries: int | None, keys: int | None
 ) -> Iterator[ForwardTraits]:
@@ -280,6 +287,8 @@ def _forward_candidates(
     copies_bias &= parts == 1
     takes_any_tile = not (featured or variant.dropout or variant.tiles)
     longest = _least_padded(keys if takes_any_tile else None, (128, 112, 96, 80))
+    # The ones take the place of a third tile of queries, which only short rows of keys need.
+    has_long_rows = takes_any_tile and keys is not None and keys >= _LONG_ROW
     for key_tile in (longest, 64) if parts == 1 else (64,):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
         spare = consumer - fragments - 28
@@ -308,7 +317,8 @@ def _forward_candidates(
                 consumer_registers=consumer,
                 producer_registers=producer,
                 assistant_registers=assistant,
-                section_megabytes=16,
+                section_megabytes=_section_megabytes(16, keys),
+                ones_follow_values=variant.low_bits and variant.head_dim == 128 and has_long_rows,
                 splits_keys=bool(group),
                 packed_heads=_packed_heads(variant, group or 1),
                 channel_parts=parts,
@@ -383,7 +393,7 @@ def backward(variant: Variant, queries: int | None = None) -> BackwardTraits:
             bias_stages=2 if variant.copyable_bias else 0,
             consumer_registers=consumer,
             producer_registers=producer,
-            section_megabytes=32,
+            section_megabytes=_section_megabytes(32, queries),
         )
         for query_stages, output_grad_stages, score_grad_stages in stages
     )
@@ -420,7 +430,7 @@ def tangent(variant: Variant, queries: int | None = None) -> TangentTraits:
             key_stages=key_stages,
             held_channels=held * _has_spare_registers(variant),
             ones_follow_values=variant.value_dim == 128,
-            section_megabytes=8,  # the handler counts no tangents
+            section_megabytes=4,  # the handler counts no tangents
         )
         for query_stages, key_stages in ((2, 4), (1, 2))
     )
@@ -648,7 +658,7 @@ def plan(call: Call, variant: Variant) -> Plan:
 def plan_for(call: Call, traits: Traits) -> Plan:
     variant, bias = traits.variant, call.operands.bias
     if bias is not None and traits.bias_stages and all(x == 1 for x in bias.shape[:-4]):
-        is_large = bias.size * bias.dtype.itemsize > traits.section_megabytes << 19
+        is_large = bias.size * bias.dtype.itemsize > _LARGE_BIAS_BYTES
         traits = dataclasses.replace(traits, batch_is_minor=is_large and not traits.splits_keys)
     by_head = _skips_by_head(call, traits)
     slots = _edge_slots(call, traits, by_head)
@@ -667,11 +677,9 @@ def plan_for(call: Call, traits: Traits) -> Plan:
         sizes = traits.row_tile, traits.column_block
         return gpu.with_segment_tables(buffers, sizes, traits.keys_are_rows)
 
-    names = "threads", "shared_bytes", "query_tile", "key_tile", "bias_stages", "section_megabytes"
-    sizes = {
-        name: getattr(traits, name)
-        for name in (*names, "packed_heads", "key_parts", "query_parts", "cluster_ctas")
-    }
+    names = ["threads", "shared_bytes", "query_tile", "key_tile", "bias_stages", "packed_heads"]
+    names += "section_megabytes", "key_parts", "query_parts", "cluster_ctas"
+    sizes = {name: getattr(traits, name) for name in names}
     sizes |= {"most_ctas": _MULTIPROCESSORS} if traits.splits_keys else {}
     for name in "head_dim", "value_dim":
         sizes[f"tile_{name}"] = traits.channel_parts * getattr(traits.variant, name)
