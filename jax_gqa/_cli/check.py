@@ -85,7 +85,8 @@ def _kernel_name(platform_name: str, operation: str, variant: Variant) -> str:
         target = targets.named(devices.target(platform_name)).name
         compiler.require(target)
         return f"norm ({target})"
-    for_long_queries = launch.kernel_name(platform_name, variant.dtype, variant.size)
+    tf32 = variant.tf32 and operation == "attention"  # a float32 cache has no Hopper kernel
+    for_long_queries = launch.kernel_name(platform_name, variant.dtype, variant.size, tf32)
     if operation == "attention" or platform_name not in GPU_PLATFORMS:
         return for_long_queries
     for_decoding = f"portable ({devices.target(platform_name)})"

@@ -45,7 +45,7 @@ def _backend(machine, die):
     precision = "highest" if dtype == FLOAT32 and is_precise else None
     backend = Backend("gpu", dtype, optimised=machine == "gpu", precision=precision)
     is_amds = machine.startswith("gfx")
-    return backend, "portable" if is_portable or dtype == FLOAT32 or is_amds else ""
+    return backend, "portable" if is_portable or is_amds else ""
 
 
 @functools.cache

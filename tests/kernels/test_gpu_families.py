@@ -29,7 +29,7 @@ def all_passes(prefix):
     [
         ("sm_90a", "", BFLOAT16, "attention"),
         ("sm_90a", "portable", BFLOAT16, "portable"),
-        ("sm_90a", "", FLOAT32, "portable"),
+        ("sm_90a", "portable", FLOAT32, "portable"),
         ("sm_80", "", FLOAT16, "portable"),
         ("sm_120", "", BFLOAT16, "portable"),
     ],

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from support import backends
 from support.compiled_hlo import collectives, gathered_shapes, kernel_calls
 from support.gpu import kernel_targets
 from support.gpu.programs import (
@@ -35,7 +36,7 @@ def compile_step(attend, inputs, others, output_grad):
         return output, pull_back(output_grad)
 
     text = jax.jit(step).lower(inputs, others, output_grad).compile().as_text()
-    passes = [kernel_targets.on_a_gpu(name, output_grad.dtype) for name in kernel_targets.PASSES]
+    passes = [*map(backends.Backend("gpu", output_grad.dtype).target, kernel_targets.PASSES)]
     assert set(passes[:2]) <= set(kernel_targets.called(text)) <= {*passes, "block_states"}
     return text
 

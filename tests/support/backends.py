@@ -62,8 +62,9 @@ class Backend:
 
     def target(self, handler):
         """As `kernel_targets.called` names it."""
-        on_a_gpu = self.kind == "gpu"
-        return kernel_targets.on_a_gpu(handler, self.dtype) if on_a_gpu else f"attention_{handler}"
+        if self.kind != "gpu":
+            return f"attention_{handler}"
+        return kernel_targets.on_a_gpu(handler, self.dtype, self.tf32)
 
     def jit(self, function, **options):
         compiler_options = _compiler_options(self.optimised)
@@ -93,8 +94,6 @@ CPU_BFLOAT16 = Backend("cpu", BFLOAT16, optimised=False)
 CPU_FLOAT64 = Backend("cpu", FLOAT64, 24, optimised=False)
 GPU = Backend("gpu", BFLOAT16, 128)
 GPU_FLOAT16 = Backend("gpu", FLOAT16, 64)
-# float32 runs on the portable kernels everywhere, so `-k "not gpu-float32"` loses nothing in a
-# second run under JAX_GQA_KERNELS=portable.
 GPU_TF32 = Backend("gpu", FLOAT32, 128)
 GPU_FLOAT32 = Backend("gpu", FLOAT32, 64, precision="highest")
 

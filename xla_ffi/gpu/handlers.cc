@@ -64,6 +64,8 @@ std::vector<Handler> gpu_handlers() {
   handlers.push_back(handler<kVendor, sm90::Tangent>("attention_tangent"));
   handlers.push_back(handler<kVendor, sm90::Latent>("attention_latent"));
   handlers.push_back(handler<kVendor, tiles::Blocks>("block_states"));
+  handlers.push_back(handler<kVendor, tf32::Forward>("tf32_forward"));
+  handlers.push_back(handler<kVendor, tf32::Backward>("tf32_backward"));
   return handlers;
 }
 

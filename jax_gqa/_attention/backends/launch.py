@@ -11,7 +11,15 @@ from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
 from jax_gqa._attention import dropout
-from jax_gqa._attention.backends import gpu, portable, short, sm90, sm90_float8, sm90_latent
+from jax_gqa._attention.backends import (
+    gpu,
+    portable,
+    short,
+    sm90,
+    sm90_float8,
+    sm90_latent,
+    sm90_tf32,
+)
 from jax_gqa._attention.backends.gpu import Call, Plan
 from jax_gqa._attention.mask import BOUND_TERMS
 from jax_gqa._attention.spec import LONGEST_DECODED_QUERY
@@ -50,14 +58,16 @@ def _has_sm90_kernels(target: targets.Target) -> bool:
     return devices.hopper_kernels_allowed() and target.name == devices.HOPPER
 
 
-def kernel_name(platform: str, dtype: DTypeLike, head_dim: int) -> str:
+def kernel_name(platform: str, dtype: DTypeLike, head_dim: int, tf32: bool = True) -> str:
     """The family that serves long queries. Raises NoKernelError with the reason if none."""
     extension = native.extension()
     if platform == "cpu":
         return f"CPU ({extension.cpu_instruction_set()})"
     target = _gpu_target(platform)
     gpu.require_support(dtype, head_dim, head_dim)
-    is_hoppers = np.dtype(dtype) != np.float32 and head_dim <= gpu.HEAD_SIZES[-1]
+    is_hoppers = head_dim <= gpu.HEAD_SIZES[-1]
+    if np.dtype(dtype) == np.float32:
+        is_hoppers = tf32 and head_dim <= sm90_tf32.WIDEST_HEAD
     family = "Hopper" if is_hoppers and _has_sm90_kernels(target) else "portable"
     return f"{family} ({target.name})"
 
@@ -85,7 +95,7 @@ def select(platform: str | None, call: Call) -> Plan:
         return dataclasses.replace(plan, omitted=(*plan.omitted, "low_bits"))
     if of_short_keys := short.plan(call, variant, target, _has_sm90_kernels(target)):
         return of_short_keys
-    for family in (sm90_latent, sm90) if _has_sm90_kernels(target) else ():
+    for family in (sm90_latent, sm90_tf32, sm90) if _has_sm90_kernels(target) else ():
         if family.serves(call, variant):
             plan = family.plan(call, variant)
             is_mixed = variant.varlen and variant.cache_type  # single tokens gain by their bytes

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -368,7 +368,12 @@ def with_segment_tables(buffers: gpu.Buffers) -> gpu.Buffers:
     return gpu.with_segment_tables(buffers, tiles, keys_are_rows=False)
 
 
-def _streaming_plan(call: Call, variant: Variant, target: Target) -> Plan:
+def streaming_plan(
+    call: Call,
+    variant: Variant,
+    target: Target,
+    choose: Callable[[str, Variant, Target], PortableTraits] = streaming,
+) -> Plan:
     if call.kind == "aux_grad" and variant.reproducible:
         raise KernelError(
             f"jax_gqa.{call.spec.function} cannot give the gradients of the arrays that score_mod "
@@ -376,11 +381,11 @@ def _streaming_plan(call: Call, variant: Variant, target: Target) -> Plan:
             "jax.lax.stop_gradient on those arrays, or drop the option"
         )
     if call.kind == "backward":
-        attributes = streaming("query_grad", variant, target).attributes()
-        attributes |= streaming("key_grad", variant, target).attributes("key_grad_")
+        attributes = choose("query_grad", variant, target).attributes()
+        attributes |= choose("key_grad", variant, target).attributes("key_grad_")
         workspaces = {"query_terms": _QUERY_TERM_FLOATS * math.prod(call.rows[-2:])}
     else:
-        attributes, workspaces = streaming(call.kind, variant, target).attributes(), {}
+        attributes, workspaces = choose(call.kind, variant, target).attributes(), {}
     return Plan(f"portable_{call.kind}", attributes, workspaces, prepare=with_segment_tables)
 
 
@@ -403,18 +408,22 @@ def after_decoding(longer: Plan, call: Call, variant: Variant, target: Target) -
     return dataclasses.replace(short, most_queries=LONGEST_DECODED_QUERY, longer=longer)
 
 
-def plan(call: Call, variant: Variant, target: Target) -> Plan:
+def decodes(call: Call, variant: Variant, target: Target) -> bool:
+    """Whether the decoding kernel takes the call, or with packed tokens a part of it."""
     fits = decode(variant, target, 1).shared_bytes <= target.shared_bytes()
+    may_decode = not (variant.dropout or variant.segments or variant.max_logit)
+    if call.kind != "forward" or not (may_decode and fits):
+        return False
+    is_short = call.rows[-1] <= LONGEST_DECODED_QUERY
+    return is_short or variant.varlen or _gains_by_splitting_keys(call, variant, target)
+
+
+def plan(call: Call, variant: Variant, target: Target) -> Plan:
     if call.spec.precise_output:  # the other passes fall back with no warning of their own
         for kernel in ("key_grad", *["aux_grad"] * bool(variant.score_mod)):
             streaming(kernel, dataclasses.replace(variant, batch_invariant=False), target)
-    may_decode = not (variant.dropout or variant.segments or variant.max_logit)
-    if call.kind != "forward" or not (may_decode and fits):
-        return _streaming_plan(call, variant, target)
-    if call.rows[-1] <= LONGEST_DECODED_QUERY:
-        return decoding_plan(call, variant, target)
-    if variant.varlen:
-        return after_decoding(_streaming_plan(call, variant, target), call, variant, target)
-    if _gains_by_splitting_keys(call, variant, target):
-        return decoding_plan(call, variant, target)
-    return _streaming_plan(call, variant, target)
+    if not decodes(call, variant, target):
+        return streaming_plan(call, variant, target)
+    if variant.varlen and call.rows[-1] > LONGEST_DECODED_QUERY:
+        return after_decoding(streaming_plan(call, variant, target), call, variant, target)
+    return decoding_plan(call, variant, target)

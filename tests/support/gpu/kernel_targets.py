@@ -24,8 +24,13 @@ def gpu_family(dtype):
     return "hopper" if wanted and target.startswith("sm_90") else "portable"
 
 
-def on_a_gpu(handler, dtype):
-    """The target of a pass, or of "decode", which both families share."""
+def on_a_gpu(handler, dtype, tf32=False):
+    """The target of a pass, or of "decode", which both families share.
+
+    `tf32` is for float32 at the default precision, with no cache and heads of up to 128.
+    """
+    if tf32 and handler in ("forward", "backward") and gpu_family(np.float16) == "hopper":
+        return f"tf32_{handler}"
     is_portable = handler != "decode" and gpu_family(dtype) == "portable"
     return f"{'portable' if is_portable else 'attention'}_{handler}"
 

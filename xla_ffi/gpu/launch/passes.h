@@ -77,6 +77,19 @@ struct Decode {
 
 }  // namespace portable
 
+// These take the portable kernels' arguments.
+namespace tf32 {
+
+struct Forward : portable::Forward {
+  static Program load(Stream stream, const CallFrame& frame);
+};
+
+struct Backward : portable::Backward {
+  static Programs load(Stream stream, const CallFrame& frame);
+};
+
+}  // namespace tf32
+
 namespace short_keys {
 
 struct Forward {

@@ -34,7 +34,13 @@ class ParamsBuilder : public ProblemBuilder {
     params.schedule = call_.token_starts ? schedule(members, resident, 1, packed_tiles)
                                          : schedule(members, resident);
     const i64 items = params.schedule.all_parts * params.schedule.tiles;
-    program.launch(0, tile_count(items, blocks_per_item), threads, params);
+    u32 blocks = tile_count(items, blocks_per_item);
+    if (frame_.has_attribute("persistent") && blocks > u32(resident)) {
+      blocks = resident;
+      params.schedule.claimed = workspace<u32>("claimed", 1);
+      program.zero_words(params.schedule.claimed, 1);
+    }
+    program.launch(0, blocks, threads, params);
   }
 
   // The forward pass's own arrays. Rows that it will not write get their contents first.
@@ -266,3 +272,16 @@ void Decode::launch(const Program& program, const CallFrame& frame) {
 }
 
 }  // namespace jax_gqa::portable
+
+namespace jax_gqa::tf32 {
+
+Program Forward::load(Stream stream, const CallFrame& frame) {
+  return {stream, frame, {"jax_gqa_tf32_forward"}};
+}
+
+Backward::Programs Backward::load(Stream stream, const CallFrame& frame) {
+  return {{stream, frame, {"jax_gqa_tf32_query_grad"}},
+          {stream, frame, {"jax_gqa_tf32_key_grad"}, "key_grad_"}};
+}
+
+}  // namespace jax_gqa::tf32

@@ -112,9 +112,14 @@ JAX_GQA_INLINE u32 float16_products(u32 a, u32 b) {
 
 constexpr bool kHasTf32 = true;
 
+// Ties go to even on Hopper, where that is one instruction. Ties away from zero take three.
 JAX_GQA_INLINE float rounded_to_tf32(float x) {
   u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  if constexpr (__CUDA_ARCH__ == 900) {
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  } else {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  }
   return __uint_as_float(bits);
 }
 

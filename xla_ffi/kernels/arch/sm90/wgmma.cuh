@@ -6,6 +6,7 @@
 namespace jax_gqa {
 
 // One instruction: result[64, kColumns] (+)= left[64, 16] @ right[16, kColumns].
+// In TF32 the same bytes hold 8 summed indices; see tf32.cuh.
 template <int kColumns>
 struct Wgmma;
 
@@ -44,25 +45,26 @@ struct Wgmma;
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define JAX_GQA_WGMMA_OF_TYPE(type, N, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type \
+#define JAX_GQA_WGMMA_OF_TYPE(depth, type, N, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k" #depth ".f32." type "." type \
                " {" JAX_GQA_NAMES_##N "}, " operands ";" : JAX_GQA_RESULT_##N(result) : __VA_ARGS__)
-#define JAX_GQA_WGMMA(...) \
-  if constexpr (kBfloat16) JAX_GQA_WGMMA_OF_TYPE("bf16", __VA_ARGS__); \
-  else JAX_GQA_WGMMA_OF_TYPE("f16", __VA_ARGS__)
+#define JAX_GQA_WGMMA(N, operands, transposes, ...) \
+  if constexpr (kFloat32) JAX_GQA_WGMMA_OF_TYPE(8, "tf32", N, operands, __VA_ARGS__); \
+  else if constexpr (kBfloat16) JAX_GQA_WGMMA_OF_TYPE(16, "bf16", N, operands transposes, __VA_ARGS__); \
+  else JAX_GQA_WGMMA_OF_TYPE(16, "f16", N, operands transposes, __VA_ARGS__)
 
 // `a` to `g` are the operand numbers that follow the result's.
 #define JAX_GQA_DEFINE_WGMMA(N, a, b, c, d, e, f, g) \
   template <> struct Wgmma<N> { \
     template <int kAdd, int kLeftTransposed, int kRightTransposed> \
     JAX_GQA_INLINE static void from_shared(float* result, u64 left, u64 right) { \
-      JAX_GQA_WGMMA(N, "%" #a ", %" #b ", %" #c ", 1, 1, %" #d ", %" #e, \
+      JAX_GQA_WGMMA(N, "%" #a ", %" #b ", %" #c ", 1, 1", ", %" #d ", %" #e, \
                     "l"(left), "l"(right), "n"(kAdd), "n"(kLeftTransposed), \
                     "n"(kRightTransposed)); \
     } \
     template <int kAdd, int kRightTransposed> \
     JAX_GQA_INLINE static void from_registers(float* result, const u32* left, u64 right) { \
-      JAX_GQA_WGMMA(N, "{%" #a ",%" #b ",%" #c ",%" #d "}, %" #e ", %" #f ", 1, 1, %" #g, \
+      JAX_GQA_WGMMA(N, "{%" #a ",%" #b ",%" #c ",%" #d "}, %" #e ", %" #f ", 1, 1", ", %" #g, \
                     "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), \
                     "n"(kAdd), "n"(kRightTransposed)); \
     } \
@@ -82,7 +84,7 @@ JAX_GQA_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 #define JAX_GQA_DEFINE_WGMMA_WITH_LAST(N, operands) \
   template <> struct Wgmma<N> { \
     JAX_GQA_INLINE static void add(float* result, float* last, const u32* left, u64 right) { \
-      JAX_GQA_WGMMA(N, operands ", 1, 1, 1, 1", "r"(left[0]), "r"(left[1]), "r"(left[2]), \
+      JAX_GQA_WGMMA(N, operands ", 1, 1, 1", ", 1", "r"(left[0]), "r"(left[1]), "r"(left[2]), \
                     "r"(left[3]), "l"(right)); \
     } \
   };

@@ -90,7 +90,8 @@ class OnlineSoftmax {
       });
       return correction;
     }
-    if (huge_ || kFloat32) {  // float32 would show the rounding of the offsets at any size
+    // Full precision would show the rounding of the offsets at any size.
+    if (huge_ || (kFloat32 && (!kTf32 || kBatchInvariant))) {
       scores.for_each([&](float& x, int, int half, int) { x = __fmul_rn(x, unit) - max_[half]; });
       factor = kLog2E;
       offsets[0] = offsets[kLaneRows - 1] = 0;

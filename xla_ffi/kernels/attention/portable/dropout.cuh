@@ -9,14 +9,16 @@
 
 namespace jax_gqa::portable {
 
-class KeptBits {
+template <int kQueries, int kKeys, int kDrawers>
+class KeptBitsOf {
  public:
-  // The whole block draws it. Unless the tile has 16 queries, `first_query` is a multiple of 32.
+  // kDrawers adjacent threads draw it. Unless kQueries is 16, `first_query` is a multiple of 32.
   JAX_GQA_INLINE void draw(const DropoutSource& source, int first_query, int first_key) {
+    const int own = kDrawers == kThreads ? thread_index() : thread_index() % kDrawers;
 #pragma unroll 1
-    for (int word = thread_index(); word < kWordsDown * kKeyTile; word += kThreads) {
-      const u32 key = first_key + word % kKeyTile;
-      const int query_tile = u32(first_query) / kDropoutTile + word / kKeyTile;
+    for (int word = own; word < kWordsDown * kKeys; word += kDrawers) {
+      const u32 key = first_key + word % kKeys;
+      const int query_tile = u32(first_query) / kDropoutTile + word / kKeys;
       u32 bits = 0;
       JAX_GQA_UNROLL
       for (int bit3 = 0; bit3 < 2; ++bit3) {
@@ -25,7 +27,7 @@ class KeptBits {
             (nibble(flags.x) | nibble(flags.y) << 4 | nibble(flags.z) << 16 | nibble(flags.w) << 20)
             << 8 * bit3;
       }
-      words_[word / kKeyTile][word % kKeyTile] = bits >> first_query % kDropoutTile;
+      words_[word / kKeys][word % kKeys] = bits >> first_query % kDropoutTile;
     }
   }
 
@@ -43,12 +45,14 @@ class KeptBits {
   }
 
  private:
-  static constexpr int kWordsDown = (kQueryTile + 31) / 32;
+  static constexpr int kWordsDown = (kQueries + 31) / 32;
 
   // The top bits of four bytes.
   JAX_GQA_INLINE static u32 nibble(u32 flags) { return (flags & 0x80808080u) * 0x00204081u >> 28; }
 
-  alignas(16) u32 words_[kDropout ? kWordsDown : 1][kDropout ? kKeyTile : 1];
+  alignas(16) u32 words_[kDropout ? kWordsDown : 1][kDropout ? kKeys : 1];
 };
+
+using KeptBits = KeptBitsOf<kQueryTile, kKeyTile, kThreads>;
 
 }  // namespace jax_gqa::portable

@@ -52,6 +52,44 @@ JAX_GQA_INLINE float weight_of(float x, const ScoreMod& score_mod, const QueryTe
 // what a user's score_mod takes, and kFinalScores what it gives.
 enum class GradOf { kNothing, kFinalScores, kScores, kScaledProducts };
 
+// Turns the two products of a wave's 16 rows into weights, with dropout applied, and the wanted
+// gradient. With kFinalScores, `scores` become those that the score_mod took instead.
+// keeps(group, half, odd) is dropout's mask, and terms_at(half, column) gives a QueryTerms.
+template <GradOf kWanted, class IsFull, class Keeps, class TermsAt>
+JAX_GQA_INLINE void differentiate_scores(const ScoreHooks& hooks, Step step, IsFull is_full,
+                                         Keeps keeps, TermsAt terms_at, Scores& scores,
+                                         Scores& grads) {
+  constexpr bool kHasGrads = kWanted != GradOf::kNothing;
+  hooks.score_mod.cap(scores);
+  if constexpr (kHasGrads) {
+    grads.for_each([&](float& grad, int group, int half, int odd) {
+      if (!keeps(group, half, odd)) grad = 0;
+      grad -= terms_at(half, fragment_column(group) + odd).delta;
+      if (ScoreMod::kHasDerivative && kWanted == GradOf::kScaledProducts) {
+        grad *= hooks.score_mod.cap_derivative(scores.at(group, half, odd));
+      }
+    });
+  }
+  hooks.add_bias_and_terms(scores, step.block * kColumnBlock);
+  [[maybe_unused]] const Scores taken = scores;
+  if constexpr (kWanted == GradOf::kScores || kWanted == GradOf::kScaledProducts) {
+    apply_score_mod(hooks.aux_reader(), scores, step.block * kColumnBlock, grads);
+  } else {
+    apply_score_mod(hooks.aux_reader(), scores, step.block * kColumnBlock);
+  }
+  hooks.mask.apply(scores, step.block * kColumnBlock, is_full(), step.state);
+  scores.for_each([&](float& x, int group, int half, int odd) {
+    const QueryTerms terms = terms_at(half, fragment_column(group) + odd);
+    x = weight_of(x, hooks.score_mod, terms);
+    if constexpr (kHasGrads) {
+      float& grad = grads.at(group, half, odd);
+      grad = weighted(grad, x);
+    }
+    if (!keeps(group, half, odd)) x = 0;
+  });
+  if constexpr (kWanted == GradOf::kFinalScores) scores = taken;
+}
+
 // A tile's queries and output gradients, or its keys and values.
 class GradientRows {
  public:
@@ -66,8 +104,7 @@ class GradientRows {
     for_weights_.start_loading();
   }
 
-  // `weights` come out with dropout applied. terms_at(square, half, column) gives a QueryTerms.
-  // With kFinalScores, `weights` are the scores that the score_mod took instead.
+  // Both products, and then differentiate_scores with terms_at(square, half, column).
   template <GradOf kWanted, class TermsAt>
   JAX_GQA_INLINE void differentiate(const Stage& stage, Step step, TermsAt terms_at,
                                     Scores (&weights)[kSquares], Scores (&grads)[kSquares]) const {
@@ -76,38 +113,14 @@ class GradientRows {
     if constexpr (kHasGrads) multiply_over_channels(grads, for_weights_, stage.for_weights);
     JAX_GQA_UNROLL
     for (int square = 0; square < kSquares; ++square) {
-      const ScoreHooks hooks = work_.hooks(step.member, square);
       const int first_row = work_.wave_row + 16 * square;
-      Scores& scores = weights[square];
-      hooks.score_mod.cap(scores);
-      if constexpr (kHasGrads) {
-        grads[square].for_each([&](float& grad, int group, int half, int odd) {
-          if (!stage.kept.keeps(first_row, group, half, odd)) grad = 0;
-          grad -= terms_at(square, half, fragment_column(group) + odd).delta;
-          if (ScoreMod::kHasDerivative && kWanted == GradOf::kScaledProducts) {
-            grad *= hooks.score_mod.cap_derivative(scores.at(group, half, odd));
-          }
-        });
-      }
-      hooks.add_bias_and_terms(scores, step.block * kColumnBlock);
-      [[maybe_unused]] const Scores taken = scores;
-      if constexpr (kWanted == GradOf::kScores || kWanted == GradOf::kScaledProducts) {
-        apply_score_mod(hooks.aux_reader(), scores, step.block * kColumnBlock, grads[square]);
-      } else {
-        apply_score_mod(hooks.aux_reader(), scores, step.block * kColumnBlock);
-      }
-      hooks.mask.apply(scores, step.block * kColumnBlock, work_.blocks.is_full(step.block),
-                       step.state);
-      scores.for_each([&](float& x, int group, int half, int odd) {
-        const QueryTerms terms = terms_at(square, half, fragment_column(group) + odd);
-        x = weight_of(x, hooks.score_mod, terms);
-        if constexpr (kHasGrads) {
-          float& grad = grads[square].at(group, half, odd);
-          grad = weighted(grad, x);
-        }
-        if (!stage.kept.keeps(first_row, group, half, odd)) x = 0;
-      });
-      if constexpr (kWanted == GradOf::kFinalScores) scores = taken;
+      differentiate_scores<kWanted>(
+          work_.hooks(step.member, square), step, [&] { return work_.blocks.is_full(step.block); },
+          [&](int group, int half, int odd) {
+            return stage.kept.keeps(first_row, group, half, odd);
+          },
+          [&](int half, int column) { return terms_at(square, half, column); }, weights[square],
+          grads[square]);
     }
   }
 

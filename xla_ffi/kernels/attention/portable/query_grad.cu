@@ -1,32 +1,8 @@
 // The queries' gradient. A block takes one tile of one head's queries, and keeps their sums in
 // registers. It also leaves each query's terms for key_grad.cu.
-#include "../common/precise_output.cuh"
-#include "gradients.cuh"
+#include "query_terms.cuh"
 
 namespace jax_gqa::portable {
-
-// A lane's part of sum(dO * O).
-JAX_GQA_INLINE float partial_delta(const BackwardParams& params, const Work& work, int member,
-                                   int query) {
-  float sum = 0;
-  JAX_GQA_UNROLL
-  for (int first = 0; first < kValueDim; first += 4 * kCopyElements) {
-    const auto read = [&](const Strided& array) {
-      return work.query_lines(array, member, params.problem.value_dim)
-          .vector(query, first + place_in_quad() * kCopyElements);
-    };
-    sum += delta_of_vector(read(params.output_grad), read(params.output),
-                           kFloat32 ? uint4{} : read(params.low_bits));
-  }
-  return sum;
-}
-
-// Stores the terms of a query, for the other kernels.
-JAX_GQA_INLINE void hand_on(const BackwardParams& params, i64 flat_query, const QueryTerms& terms,
-                            float delta) {
-  params.terms[flat_query] = terms;
-  if (params.delta) params.delta[flat_query] = terms.offset == minus_infinity() ? 0 : delta;
-}
 
 using HeadParts = Parts<kHeadDim>;
 
@@ -63,26 +39,9 @@ jax_gqa_portable_query_grad(JAX_GQA_PARAMS BackwardParams params) {
                     work.query_lines(params.output_grad, member, problem.value_dim));
   rows.start_loading();
 
-  // All loads come before any store, so that they are in flight together.
-  constexpr int kRows = kSquares * kLaneRows;  // of a lane
   const auto row = [&](int i) { return work.row(i / kLaneRows, i % kLaneRows); };
-  float deltas[kRows];
-  QueryTerms terms[kRows];
-  JAX_GQA_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    const i64 flat_query = work.flat_query(member, smaller(row(i), problem.queries - 1));
-    deltas[i] = quad_sum(partial_delta(params, work, member, row(i))) -
-                (params.lse_grad ? __ldg(params.lse_grad + flat_query) : 0);
-    terms[i] = terms_of(work, flat_query, deltas[i]);
-  }
-  JAX_GQA_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    if (row(i) >= problem.queries) {
-      terms[i] = {0, minus_infinity(), 0};
-    } else if (leads_quad()) {
-      hand_on(params, work.flat_query(member, row(i)), terms[i], deltas[i]);
-    }
-  }
+  QueryTerms terms[kRowsOfLane];
+  find_terms(params, work, member, terms);
 
   HeadParts::for_each([&](int first) {
     Fragment<HeadParts::kWidth> sums[kSquares] = {};
@@ -101,7 +60,7 @@ jax_gqa_portable_query_grad(JAX_GQA_PARAMS BackwardParams params) {
     finish_copies<0>();  // of the rows, if there was no step
 
     JAX_GQA_UNROLL
-    for (int i = 0; i < kRows; ++i) {
+    for (int i = 0; i < kRowsOfLane; ++i) {
       write_results(params, work, member, row(i), first, sums[i / kLaneRows], i % kLaneRows);
     }
   });
