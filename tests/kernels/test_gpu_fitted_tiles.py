@@ -6,7 +6,7 @@ from support.attention.accuracy import check
 from support.attention.problems import DROPOUT, make, random_segment_ids
 from support.gpu import kernel_targets
 
-from jax_gqa._attention.backends import sm90
+from jax_gqa._attention.backends import sm90, sm90_traits
 
 pytestmark = backends.only(backends.GPU, memcheck=True)
 
@@ -14,13 +14,13 @@ pytestmark = backends.only(backends.GPU, memcheck=True)
 @pytest.fixture
 def built(backend, monkeypatch):
     """The traits of each Hopper kernel, in calls that count as large."""
-    found, build = {}, sm90.Traits.build
+    found, build = {}, sm90_traits.Traits.build
 
     def recording(traits):
         found[traits.kernel] = traits
         return build(traits)
 
-    monkeypatch.setattr(sm90.Traits, "build", recording)
+    monkeypatch.setattr(sm90_traits.Traits, "build", recording)
     monkeypatch.setattr(sm90, "_MANY_ROWS", 0)
 
     def assert_built(kernel, **wanted):

@@ -10,7 +10,7 @@ from support.attention.problems import DROPOUT, cases, make, random_segment_ids
 from support.gpu import kernel_targets
 from support.gpu.programs import stub_out_the_compiler
 
-from jax_gqa._attention.backends import sm90
+from jax_gqa._attention.backends import sm90_traits
 from jax_gqa._attention.backends.gpu import Variant
 
 either_way = cases(by_channels=dict(D=512), by_keys=dict(D=192, Dv=128))
@@ -47,7 +47,7 @@ def test_the_kernel_that_takes_the_widest_heads(case, handler, monkeypatch):
     [((128, 128), (1, 1)), ((192, 128), (1, 2)), ((256, 256), (1, 2)), ((384, 128), (2, 1))],
 )
 def test_what_the_backward_pass_shares(sizes, parts):
-    traits = sm90.backward(Variant(True, *sizes))
+    traits = sm90_traits.backward(Variant(True, *sizes))
     assert (traits.channel_parts, traits.key_parts) == parts
 
 

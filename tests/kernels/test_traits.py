@@ -11,7 +11,7 @@ from support.attention import models
 from support.gpu.builds import with_mods
 
 import jax_gqa
-from jax_gqa._attention.backends import sm90
+from jax_gqa._attention.backends import sm90_traits
 from jax_gqa._attention.backends.gpu import (
     HEAD_SIZES,
     HOPPER_SIZES,
@@ -21,7 +21,7 @@ from jax_gqa._attention.backends.gpu import (
 )
 from jax_gqa._jit import compiler, devices
 
-PASSES = (sm90.forward, sm90.backward, sm90.score_grad)
+PASSES = (sm90_traits.forward, sm90_traits.backward, sm90_traits.score_grad)
 
 
 def variants(head_sizes):
@@ -33,9 +33,9 @@ def variants(head_sizes):
 
 @pytest.mark.parametrize("choose", PASSES)
 def test_layouts_fit_in_a_multiprocessor(choose):
-    sizes = HOPPER_SIZES if choose is sm90.score_grad else HEAD_SIZES
+    sizes = HOPPER_SIZES if choose is sm90_traits.score_grad else HEAD_SIZES
     for layout in map(choose, variants(sizes)):
-        assert layout.shared_bytes <= sm90.SHARED_LIMIT, layout
+        assert layout.shared_bytes <= sm90_traits.SHARED_LIMIT, layout
         at_launch = 65536 // layout.threads // 8 * 8
         assert sum(layout.registers) <= at_launch * len(layout.registers), layout
         assert all(count % 8 == 0 and 24 <= count <= 256 for count in layout.registers), layout
@@ -53,7 +53,7 @@ def test_common_head_sizes_have_their_own_tiles(sizes):
 
 
 def test_shared_memory_is_counted_by_buffer():
-    layout = sm90.ForwardTraits(
+    layout = sm90_traits.ForwardTraits(
         variant=Variant(True, 128, 128, dropout=True),
         query_tile=128,
         key_tile=128,
@@ -108,7 +108,7 @@ def test_shapes_and_windows_share_a_binary(monkeypatch, tmp_path):
 def test_an_invariant_call_has_the_same_blocks_of_keys_in_every_form(head, value):
     for bias in FloatType.NONE, FloatType.BFLOAT16:
         key_tiles = {
-            sm90.forward(
+            sm90_traits.forward(
                 Variant(
                     True,
                     head,

@@ -9,7 +9,7 @@ from support.attention import models
 from support.gpu import binaries, wgmma_hazards
 from support.gpu.builds import PASSES, TUNED, differentiated, with_mods
 
-from jax_gqa._attention.backends import sm90
+from jax_gqa._attention.backends import sm90_traits
 from jax_gqa._attention.backends.gpu import Variant
 from jax_gqa._jit import compiler, devices
 
@@ -80,7 +80,7 @@ def test_nvidias_example_is_caught_under_the_assemblers_that_have_the_fault(kern
 @pytest.mark.toolchains
 @pytest.mark.parametrize(
     ("name", "choose"),
-    [*((x, y) for x in TUNED for y in PASSES), ("d64-bias", sm90.score_grad)],
+    [*((x, y) for x in TUNED for y in PASSES), ("d64-bias", sm90_traits.score_grad)],
 )
 def test_tuned_variants_have_no_hazard(name, choose):
     binary = choose(TUNED[name]).build()
@@ -89,7 +89,7 @@ def test_tuned_variants_have_no_hazard(name, choose):
 
 @pytest.mark.nvrtc
 @pytest.mark.toolchains
-@pytest.mark.parametrize("choose", [differentiated, sm90.backward])
+@pytest.mark.parametrize("choose", [differentiated, sm90_traits.backward])
 def test_held_rows_beside_a_mask_mod_have_no_hazard(choose):
     binary = choose(Variant(True, 128, 128, **with_mods(models.diffusion))).build()
     assert wgmma_hazards.find(binaries.disassembly(binary)) == []
@@ -98,5 +98,7 @@ def test_held_rows_beside_a_mask_mod_have_no_hazard(choose):
 @pytest.mark.nvrtc
 @pytest.mark.toolchains
 def test_splitting_keys_has_no_hazard():
-    binary = sm90.forward(Variant(True, 128, 128, varlen=True, cached=True, paged=True), 7).build()
+    binary = sm90_traits.forward(
+        Variant(True, 128, 128, varlen=True, cached=True, paged=True), 7
+    ).build()
     assert wgmma_hazards.find(binaries.disassembly(binary)) == []

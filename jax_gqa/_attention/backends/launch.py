@@ -19,6 +19,7 @@ from jax_gqa._attention.backends import (
     sm90_float8,
     sm90_latent,
     sm90_tf32,
+    sm90_traits,
 )
 from jax_gqa._attention.backends.gpu import Call, Plan
 from jax_gqa._attention.mask import BOUND_TERMS
@@ -199,8 +200,8 @@ def common_kernels(target_name: str) -> list[gpu.Precompiled]:
         for variant in gpu.Variant(True, size, size), gpu.Variant(True, size, size, dropout=True):
             differentiated = dataclasses.replace(variant, low_bits=True)
             traits: list[Any] = [
-                *map(sm90.forward, (variant, differentiated)),
-                sm90.backward(variant),
+                *map(sm90_traits.forward, (variant, differentiated)),
+                sm90_traits.backward(variant),
             ]
             if not _has_sm90_kernels(target):
                 kernels = ("forward", "query_grad", "key_grad")

@@ -7,7 +7,7 @@ import dataclasses
 from typing import ClassVar
 
 from jax_gqa._attention import float8
-from jax_gqa._attention.backends import gpu, sm90
+from jax_gqa._attention.backends import gpu, sm90, sm90_traits
 from jax_gqa._attention.backends.gpu import Buffers, Call, Plan, Variant
 from jax_gqa._attention.spec import LONGEST_DECODED_QUERY
 from jax_gqa._core.errors import NoKernelError
@@ -17,7 +17,7 @@ _KEY_TILE, _WIDEST = 128, 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Float8Traits(sm90.ForwardTraits):
+class Float8Traits(sm90_traits.ForwardTraits):
     kernel: ClassVar[str] = "float8"
 
     restores_center: bool
@@ -54,7 +54,7 @@ def traits_for(variant: Variant, restores_center: bool = False) -> Float8Traits:
         )
         for query_stages, key_stages in ((2, 4), (2, 3), (2, 2), (1, 2))
     )
-    return next(x for x in candidates if x.shared_bytes <= sm90.SHARED_LIMIT)
+    return next(x for x in candidates if x.shared_bytes <= sm90_traits.SHARED_LIMIT)
 
 
 def plan(call: Call, variant: Variant) -> Plan:

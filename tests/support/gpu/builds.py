@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_gqa._attention import mods
-from jax_gqa._attention.backends import launch, sm90
+from jax_gqa._attention.backends import launch, sm90_traits
 from jax_gqa._attention.backends.gpu import FloatType, Variant
 from jax_gqa._attention.spec import Sizes
 from jax_gqa._jit import targets
@@ -73,7 +73,7 @@ def with_mods(model):
 
 
 def differentiated(variant):
-    return sm90.forward(dataclasses.replace(variant, low_bits=True))
+    return sm90_traits.forward(dataclasses.replace(variant, low_bits=True))
 
 
-PASSES = [sm90.forward, differentiated, sm90.backward]
+PASSES = [sm90_traits.forward, differentiated, sm90_traits.backward]

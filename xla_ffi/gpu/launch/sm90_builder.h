@@ -9,7 +9,7 @@
 
 namespace jax_gqa::sm90 {
 
-// Turns this device's buffers into arguments, for the traits in backends/sm90.py.
+// Turns this device's buffers into arguments, for the traits in backends/sm90_traits.py.
 class ParamsBuilder : public ProblemBuilder {
  public:
   ParamsBuilder(const CallFrame& frame, const AttentionInputs& call, bool keys_are_rows);
