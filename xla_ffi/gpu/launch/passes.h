@@ -4,48 +4,28 @@
 
 #include "gpu/program.h"
 
+#define JAX_GQA_DECLARE_PASS(Name)                                      \
+  struct Name {                                                         \
+    static Program load(Stream stream, const CallFrame& frame);         \
+    static void launch(const Program& program, const CallFrame& frame); \
+  }
+
 namespace jax_gqa {
 
 namespace sm90 {
 
-struct Forward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Backward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct ScoreGrad {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Tangent {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Float8Forward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Latent {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
+JAX_GQA_DECLARE_PASS(Forward);
+JAX_GQA_DECLARE_PASS(Backward);
+JAX_GQA_DECLARE_PASS(ScoreGrad);
+JAX_GQA_DECLARE_PASS(Tangent);
+JAX_GQA_DECLARE_PASS(Float8Forward);
+JAX_GQA_DECLARE_PASS(Latent);
 
 }  // namespace sm90
 
 namespace portable {
 
-struct Forward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
+JAX_GQA_DECLARE_PASS(Forward);
 
 struct Backward {
   struct Programs {
@@ -55,25 +35,10 @@ struct Backward {
   static void launch(const Programs& programs, const CallFrame& frame);
 };
 
-struct ScoreGrad {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct AuxGrad {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Tangent {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Decode {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
+JAX_GQA_DECLARE_PASS(ScoreGrad);
+JAX_GQA_DECLARE_PASS(AuxGrad);
+JAX_GQA_DECLARE_PASS(Tangent);
+JAX_GQA_DECLARE_PASS(Decode);
 
 }  // namespace portable
 
@@ -92,53 +57,25 @@ struct Backward : portable::Backward {
 
 namespace short_keys {
 
-struct Forward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Backward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct ScoreGrad {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
+JAX_GQA_DECLARE_PASS(Forward);
+JAX_GQA_DECLARE_PASS(Backward);
+JAX_GQA_DECLARE_PASS(ScoreGrad);
 
 }  // namespace short_keys
 
 namespace tiles {
 
-struct Settle {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Blocks {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
+JAX_GQA_DECLARE_PASS(Settle);
+JAX_GQA_DECLARE_PASS(Blocks);
 
 }  // namespace tiles
 
-struct CacheAppend {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
+JAX_GQA_DECLARE_PASS(CacheAppend);
 
 namespace norm {
 
-struct Forward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
-
-struct Backward {
-  static Program load(Stream stream, const CallFrame& frame);
-  static void launch(const Program& program, const CallFrame& frame);
-};
+JAX_GQA_DECLARE_PASS(Forward);
+JAX_GQA_DECLARE_PASS(Backward);
 
 }  // namespace norm
 
