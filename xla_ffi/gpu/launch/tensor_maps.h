@@ -3,8 +3,8 @@
 
 #include <cstring>
 
-#include "gpu/driver.h"
 #include "failure.h"
+#include "gpu/driver.h"
 #include "kernels/arch/sm90/tensor_map.h"
 
 namespace jax_gqa::sm90 {
