@@ -89,10 +89,10 @@ def attention(
     out. Neither the scores nor the dropout mask are stored; the backward pass regenerates both. A
     row that sees no key has output 0, gradients 0 and log-sum-exp -inf (or its sink).
 
-    All options combine, and a visible key passes every one. Padding may hold anything: a NaN in its
-    tokens or cotangents reaches no result, and its rows give their sink no gradient. A token that
-    is only hidden, as by `mask`, is not padding. Beside narrower tokens, a float64 scale, bias,
-    sink or slope is rounded to float32, and stays finite if it was.
+    Options combine unless their entries say otherwise, and a visible key passes every one. Padding
+    may hold anything: a NaN in its tokens or cotangents reaches no result, and its rows give their
+    sink no gradient. A token that is only hidden, as by `mask`, is not padding. Beside narrower
+    tokens, a float64 scale, bias, sink or slope is rounded to float32, and stays finite if it was.
 
     Args:
         query: [B, T, N, D], with any number of batch axes: bfloat16, float16, float32 or float64.

@@ -123,6 +123,7 @@ class KVCache(_Cache):
 
     Slots from a sequence's length on may hold anything, so `drop` only lowers a length, and
     setting it to 0 frees the sequence. The fields from `key_scale` on are None unless they apply.
+    A cache can be donated only if `key` and `value` are separate arrays, as `create` makes them.
 
     Attributes:
         key: [B, K, C, D], or [B, K, L, C, D] for L layers. Keys are stored rotated.
