@@ -72,6 +72,13 @@ def test_a_mask_mod_keeps_the_tuned_traits(choose, size):
     assert dataclasses.replace(masked, variant=plain) == choose(plain)
 
 
+@pytest.mark.parametrize("keys", [160, 224])
+def test_a_mask_mod_reads_no_further_than_its_block(keys):
+    """The kernel evaluates it 32 keys at a time. A call with few queries has no tiles."""
+    fields = with_mods(models.diffusion) | {"tiles": False, "max_logit": True}
+    assert sm90_traits.forward(Variant(True, 64, 64, **fields), None, 8, keys).key_tile % 32 == 0
+
+
 def binary_keys(batch, queries, keys, heads, **options):
     query = jax.ShapeDtypeStruct((batch, queries, heads, 64), jnp.bfloat16)
     key = jax.ShapeDtypeStruct((batch, keys, 2, 64), jnp.bfloat16)

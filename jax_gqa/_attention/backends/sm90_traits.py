@@ -265,7 +265,8 @@ def _forward_candidates(
     # Beside wide heads its stages can halve the key tile, and whether it is copyable depends on S.
     copies_bias = variant.copyable_bias and not (variant.batch_invariant and is_wide(variant))
     copies_bias &= parts == 1
-    takes_any_tile = not (featured or variant.dropout or variant.tiles)
+    # A mask_mod reads its arrays 32 keys at a time, which would pass the end of some tiles.
+    takes_any_tile = not (featured or variant.dropout or variant.tiles or variant.mask_mod)
     longest = _least_padded(keys if takes_any_tile else None, (128, 112, 96, 80))
     # The ones take the place of a third tile of queries, which only short rows of keys need.
     has_long_rows = takes_any_tile and keys is not None and keys >= _LONG_ROW
