@@ -10,8 +10,10 @@ from support.attention.problems import DROPOUT, cases, make, random_segment_ids
 from support.gpu import kernel_targets
 from support.gpu.programs import stub_out_the_compiler
 
+import jax_gqa
 from jax_gqa._attention import op
 from jax_gqa._attention.backends import launch, plain
+from jax_gqa._jit import compiler
 
 on_a_gpu = backends.only(backends.GPU)
 BOTH = {"short_forward", "short_backward"}
@@ -121,3 +123,18 @@ def test_no_backward_pass_relies_on_low_bits_that_a_large_batch_may_lack(monkeyp
     gradient = jax.jit(lambda saved: plain.backward(saved, spec).query_grad)
     spoilt = shard.replace(low_bits=~shard.low_bits, output=-shard.output)
     np.testing.assert_array_equal(gradient(shard), gradient(spoilt))
+
+
+@pytest.mark.parametrize("bias_axis", [0, None])
+def test_export_of_large_batches_that_vmap_maps_over_a_symbolic_axis(monkeypatch, bias_axis):
+    stub_out_the_compiler(monkeypatch)
+    monkeypatch.setattr(compiler, "require", lambda _: None)
+    monkeypatch.setenv("JAX_GQA_TARGET", "sm_90a")
+    (count,) = jax.export.symbolic_shape("count")
+    keys, bias = (count, 16, 24, 4, 32), (*[count] * (bias_axis == 0), 4, 600, 24)
+    shapes = (count, 16, 600, 4, 32), keys, keys, bias
+    attend = jax.vmap(jax_gqa.attention, (0, 0, 0, bias_axis))
+    step = jax.jit(jax.grad(lambda *arrays: attend(*arrays).sum(), (0, 3)))
+    export = jax.export.export(step, platforms=["cuda"], disabled_checks=jax_gqa.export_checks())
+    text = export(*(jax.ShapeDtypeStruct(x, backends.BFLOAT16) for x in shapes)).mlir_module()
+    assert set(kernel_targets.called(text)) == BOTH | {"short_score_grad"}

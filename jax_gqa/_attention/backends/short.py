@@ -187,8 +187,11 @@ def _most_parts(call: Call, traits: ShortTraits) -> int:
         steps = tiles
     else:
         return MAX_LENGTH  # nothing is summed, so any number will do
+    if not isinstance(places, int):  # vmap has added a symbolic axis, so no bound would hold
+        return 1
     slots = traits.resident_blocks * traits.target.most_multiprocessors
-    return max(min(_MOST_SUMMED_ROUNDS * slots // places, steps), 1)
+    most = max(_MOST_SUMMED_ROUNDS * slots // places, 1)
+    return min(most, steps) if isinstance(steps, int) else most
 
 
 def is_large_batch(inputs: Inputs) -> bool:
