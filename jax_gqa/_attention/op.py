@@ -91,6 +91,8 @@ class _Pass(Op[In, Out, Spec]):
         if over and (warning := chunks.obstacle(operands, operands.query.shape[-2], over)):
             self.warn(spec, warning, ShardingWarning)
             over = None
+        if over and self._kind == "score_grad" and operands.query.shape[-2] == over.shards:
+            over = None  # to the kernels, a result of one row is a sum over the queries
         return chunks.run(lower, operands, spec, over) if over else lower(operands, spec)
 
     def native(self, operands: In, spec: Spec, context: Context) -> Out:

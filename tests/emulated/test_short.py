@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from emulator.machine import emulated
-from support import backends
+from support import backends, sharded
 from support.attention.accuracy import check
 from support.attention.problems import make
 from support.gpu import dry_gpu, handler_calls
@@ -33,6 +33,16 @@ def test_packed_heads_with_a_bias():
     with emulated("gfx942") as machine:
         check(make(on_emulator(head_dim=24), T=150, S=20, N=2, K=1, bias="TS", **lengths))
         assert {"short_backward_sum", "short_score_grad_sum"} <= set(machine.kernels())
+
+
+@pytest.mark.usefixtures("short_kernels")
+def test_a_bias_has_its_gradient_with_one_query_on_each_device():
+    problem = make(on_emulator(head_dim=16), T=2, S=8, N=2, K=2, bias="1NTS")
+    by_token = dict.fromkeys(("query", "output"), jax.P(None, "tokens"))
+    whole = dict.fromkeys(("key", "value", "bias"), jax.P())
+    mesh = sharded.mesh_of((1, 2, 1), sharded.AUTO, ("batch", "tokens", "head"))
+    with emulated("gfx942"):
+        sharded.run(problem, mesh, **by_token, **whole)
 
 
 @pytest.mark.usefixtures("short_kernels")
