@@ -1,7 +1,10 @@
 """Random calls of `attention`, forward and backward."""
 
+import contextlib
+import dataclasses
 import functools
 import os
+from unittest import mock
 
 import numpy as np
 from support import backends
@@ -9,11 +12,12 @@ from support.attention import accuracy, models, problems
 
 from campaign import scores
 from campaign.dice import LONG_EDGES, Trial
+from jax_gqa._attention.backends import short, sm90
 
 _MOST_SCORES = 2_000_000  # the reference takes about a second for these
 
 
-def _sizes(dice, backend):
+def _sizes(dice, backend, widest):
     program = dice.program
     heads, kv_heads = dice.heads()
     queries = program.length()
@@ -27,7 +31,8 @@ def _sizes(dice, backend):
         batch, heads = 2, min(heads, 2 * kv_heads)
     # Their shared memory is too small for the derivatives of the widest float32 heads.
     is_small = os.environ.get("JAX_GQA_TARGET") in ("gfx90a", "gfx942")
-    head_dim, value_dim = dice.head_sizes(wide=not (is_small and backend.dtype == np.float32))
+    wide = not (is_small and backend.dtype == np.float32)
+    head_dim, value_dim = dice.head_sizes(wide=wide, widest=widest)
     return dict(B=batch, T=queries, S=keys, N=heads, K=kv_heads, D=head_dim, Dv=value_dim)
 
 
@@ -86,13 +91,15 @@ def _dropout(dice):
 _random_model = functools.cache(models.random)  # the reference compiles each new Model
 
 
-def draw(dice, backend):
-    arguments = _sizes(dice, backend)
+def draw(dice, backend, widest=512, few_keys=False):
+    arguments = _sizes(dice, backend, widest)
+    if few_keys and arguments["S"] >= 128:
+        arguments["S"] = dice.program.length(128)
     if dice.variant.one_in(3):
         arguments |= _bias(dice, backend.dtype, arguments)
     arguments |= _visibility(dice, **arguments) | scores.draw_terms(dice, arguments["D"])
     if dice.variant.one_in(2):
-        arguments |= _dropout(dice)
+        arguments |= _dropout(dice) | ({"K": arguments["N"]} if few_keys else {})
     arguments["reproducible"] = dice.variant.one_in(4)
     arguments["return_residual"] = dice.program.one_in(2)
     arguments["return_max_logit"] = dice.variant.one_in(3)
@@ -116,3 +123,27 @@ def draw(dice, backend):
         accuracy.check(compiled)
 
     return Trial(arguments | {"extreme": extreme}, check)
+
+
+def _as_if_large(trial, ending, *patches):
+    def check(shared):
+        with contextlib.ExitStack() as stack:
+            for patch in (mock.patch.object(sm90, "_MANY_ROWS", 0), *patches):
+                stack.enter_context(patch)
+            trial.check(shared)
+        return ending
+
+    return dataclasses.replace(trial, check=check)
+
+
+def draw_fitted(dice, backend):
+    """On the tiles that Hopper fits to the lengths of a large call."""
+    return _as_if_large(draw(dice, backend, widest=128), " as if large")
+
+
+def draw_short(dice, backend):
+    """On the short kernels. In few parts, a block takes several steps as in a large call."""
+    trial = draw(dice, backend, dice.variant.one_of(64, 128, 256), few_keys=True)
+    most, usual = dice.program.one_of(1, 2, 3, 2**30), short._most_parts
+    parts = mock.patch.object(short, "_most_parts", lambda *call: min(usual(*call), most))
+    return _as_if_large(trial, " on few keys", mock.patch.object(short, "_MANY_TILES", 0), parts)

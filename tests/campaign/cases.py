@@ -28,6 +28,9 @@ OPERATIONS = (
     ("serving", caches.draw_serving),
     ("attention", attention.draw),
     ("norm", norms.draw),
+    ("attention", attention.draw_short),
+    ("attention", attention.draw_fitted),
+    ("attention", attention.draw_short),
 )
 FUNCTIONS = (("mask_tiles", functions.draw_tiles), ("functions", functions.draw_attention))
 

@@ -29,7 +29,7 @@ def _parser():
     machines.add_options(
         parser,
         ("--seed", 0, "of every choice"),
-        ("--variants", 84, "to try"),
+        ("--variants", 110, "to try"),
         ("--programs", 8, "for each variant"),
         ("--draws", 3, "for each program"),
         ("--workers", os.cpu_count(), "processes, or 0 to stay in this one"),

@@ -47,10 +47,11 @@ class Dice:
     program: Die  # for what XLA compiles for: shapes and static options
     values: Die  # for what is traced
 
-    def head_sizes(self, step=1, wide=True):
+    def head_sizes(self, step=1, wide=True, widest=512):
         """(D, Dv), as multiples of `step`."""
         classes = _HEAD_CLASSES + _WIDE_HEAD_CLASSES * wide
-        of_keys = self.variant.one_of(*classes, classes[0], classes[2])
+        classes = [x for x in classes if x[1] <= widest]
+        of_keys = self.variant.one_of(*classes, *classes[0:3:2])
         of_values = self.variant.one_of(*classes) if self.variant.one_in(5) else of_keys
 
         def size(below, full):

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -16,16 +17,17 @@ from support.attention import accuracy
 from support.attention.problems import make
 
 from jax_gqa._attention import mask
+from jax_gqa._attention.backends import short, sm90
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
 def test_a_short_campaign():
-    arguments = shlex.split("-m tests.campaign --variants 8 --programs 1 --draws 2 --workers 1")
+    arguments = shlex.split("-m tests.campaign --variants 10 --programs 1 --draws 2 --workers 1")
     ended = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert "16 of 16 cases" in ended.stdout
+    assert "20 of 20 cases" in ended.stdout
     assert all(f"  {name} " in ended.stdout for name, _ in cases.OPERATIONS)
 
 
@@ -49,6 +51,20 @@ def test_a_planted_fault_is_caught_and_its_line_repeats_it(monkeypatch, capsys):
         assert again[-1] == "0.0.1"
         assert failures(again) == [(line, details)]
     assert not failures(again)
+
+
+@pytest.mark.parametrize(("variant", "is_short"), [(8, True), (9, False)])
+def test_some_small_cases_count_as_large(monkeypatch, variant, is_short):
+    seen = []
+
+    def check(problem):
+        query, key = (problem.inputs[name].swapaxes(-3, -2) for name in ("query", "key"))
+        one_head = SimpleNamespace(query=query[0, :1], key=key[0, :1], stream=None)
+        seen.append((short.is_large_batch(one_head), sm90._MANY_ROWS))
+
+    monkeypatch.setattr(accuracy, "check", check)
+    assert all(cases.run("cpu", 0, (variant, n, 0)).verdict == "passed" for n in range(4))
+    assert seen == [(is_short, 0)] * 4
 
 
 def test_a_crash_costs_one_case(monkeypatch, capsys, tmp_path):
