@@ -195,7 +195,7 @@ def fused(inputs: Inputs, spec: Spec) -> Results:
     """One call on the kernels."""
     inputs = meshes.vary_alike(inputs)
     if inputs.sinks is None:
-        spec = spec.replace(whole_softmax=True, low_bits_optional=short.is_large_batch(inputs))
+        spec = spec.replace(whole_softmax=True, short_rows=short.traced_rows(inputs))
     return (
         differentiable(inputs, spec, Passes()) if inputs.bias is None else _with_bias(inputs, spec)
     )

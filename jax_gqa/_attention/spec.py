@@ -104,7 +104,8 @@ class Spec:
     chunk_axes: Axes | None = None  # over the last batch axis, if it counts chunks; see chunks.py
 
     whole_softmax: bool = False  # no sink and no other call's keys have a share in a row's weights
-    low_bits_optional: bool = False  # no backward pass may rely on them; see backends/short.py
+    # G * T before sharding, for a large batch of few keys. It may lack low bits; see short.py.
+    short_rows: int = 0
     precise_output: bool = False  # for the forward pass: delta will be taken from it
     returns_delta: bool = False  # for the backward pass
     # For the score_grad pass, which sums the scores' gradient [..., K, G, T, S] over some axes.

@@ -71,3 +71,22 @@ def test_the_choice_of_kernels(sizes, options, handlers):
     assert [call.handler for call in calls] == handlers
     assert ("low_bits" in calls[0].results) == ("short_backward" not in handlers)
     assert all(map(dry_gpu.run, calls))
+
+
+def test_low_bits_stay_where_only_a_shard_fits_the_backward_kernel():
+    """The backward pass may be in another program, and sharded otherwise."""
+
+    def has_low_bits(tokens, shards):
+        mesh = sharded.mesh_of((1, shards, 1), sharded.AUTO, ("batch", "tokens", "head"))
+        query, key = (
+            jax.ShapeDtypeStruct((64, n, 8, 128), jnp.bfloat16, sharding=jax.NamedSharding(mesh, x))
+            for n, x in ((tokens, jax.P(None, "tokens")), (128, jax.P()))
+        )
+        with jax.set_mesh(mesh):
+            (call,) = dry_gpu.calls_for_an_h100(
+                "", lambda *arrays: jax.vjp(jax_gqa.attention, *arrays), query, key, key
+            )
+        return "low_bits" in call.results
+
+    assert not has_low_bits(128, shards=1)
+    assert has_low_bits(256, shards=2)

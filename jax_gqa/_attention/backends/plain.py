@@ -293,7 +293,7 @@ def _pull_back(saved: Any, spec: Spec, delta: Array, **wanted: Array | None) -> 
 
 
 def backward(saved: BackwardInputs, spec: Spec) -> Gradients:
-    if spec.low_bits_optional:
+    if spec.short_rows:  # the forward pass may have written no low bits
         saved = saved.replace(
             **forward(Inputs.of(saved), spec.replace(precise_output=True)).named()
         )

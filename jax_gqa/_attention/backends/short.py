@@ -117,8 +117,10 @@ def _packed_rows(call: Call) -> int:
     return queries if call.kind == "score_grad" else group * queries
 
 
-def _candidates(call: Call, variant: Variant, target: Target) -> Iterator[ShortTraits]:
-    inputs, kernel, squares = call.operands, call.kind, -(-_packed_rows(call) // 16)
+def _candidates(call: Call, variant: Variant, target: Target, packed: int) -> Iterator[ShortTraits]:
+    unused = "reproducible", "copyable_bias", "tiles", *["full_precision"] * target.is_amd
+    variant = dataclasses.replace(variant, **dict.fromkeys(unused, False))  # type: ignore[arg-type]
+    inputs, kernel, squares = call.operands, call.kind, -(-packed // 16)
     key_tile = _rounded(inputs.key.shape[-2], 16)
     is_shared = inputs.bias is not None and math.prod(inputs.bias.shape[:-4]) == 1
     shares = [(1, 1)]
@@ -171,9 +173,8 @@ def _merit(call: Call, traits: ShortTraits) -> float:
 
 def traits_of(call: Call, variant: Variant, target: Target) -> ShortTraits | None:
     """None if no tiles fit the target."""
-    unused = "reproducible", "copyable_bias", "tiles", *["full_precision"] * target.is_amd
-    variant = dataclasses.replace(variant, **dict.fromkeys(unused, False))  # type: ignore[arg-type]
-    fitting = (x for x in _candidates(call, variant, target) if x.resident_blocks)
+    candidates = _candidates(call, variant, target, _packed_rows(call))
+    fitting = (x for x in candidates if x.resident_blocks)
     return max(fitting, key=lambda x: _merit(call, x), default=None)
 
 
@@ -195,10 +196,7 @@ def _most_parts(call: Call, traits: ShortTraits) -> int:
 
 
 def is_large_batch(inputs: Inputs) -> bool:
-    """Of few keys. A smaller one takes microseconds either way, and need not compile more kernels.
-
-    If a call is one as it is traced, its passes count as such however each is then sharded.
-    """
+    """Of few keys. A smaller one takes microseconds either way, and needs no more kernels."""
     if isinstance(inputs, CacheInputs):
         return False
     *heads, queries, _ = inputs.query.shape
@@ -208,10 +206,15 @@ def is_large_batch(inputs: Inputs) -> bool:
     return isinstance(tiles, int) and tiles >= _MANY_TILES and inputs.key.shape[-2] <= _MOST_KEYS
 
 
+def traced_rows(inputs: Inputs) -> int:
+    """For `Spec.short_rows`: the passes of a large batch count as such however each is sharded."""
+    return math.prod(inputs.query.shape[-3:-1]) if is_large_batch(inputs) else 0
+
+
 def _is_short(call: Call) -> bool:
     inputs = call.operands
     channels = max(inputs.key.shape[-1], inputs.value.shape[-1])
-    return channels <= _MOST_CHANNELS and (call.spec.low_bits_optional or is_large_batch(inputs))
+    return channels <= _MOST_CHANNELS and (call.spec.short_rows > 0 or is_large_batch(inputs))
 
 
 def _serves(call: Call, variant: Variant, has_wgmma: bool) -> bool:
@@ -227,11 +230,15 @@ def _serves(call: Call, variant: Variant, has_wgmma: bool) -> bool:
 
 def needs_no_low_bits(call: Call, variant: Variant, target: Target) -> bool:
     """Whether a forward call has low bits for a backward one that will not read them."""
-    may_go_without = call.spec.low_bits_optional and not call.spec.forward_mode
+    may_go_without = call.spec.short_rows and not call.spec.forward_mode
     if not (variant.low_bits and may_go_without and _is_short(call)):
         return False
     backward = dataclasses.replace(call, kind="backward")
-    return _serves(backward, variant, False) and traits_of(backward, variant, target) is not None
+    # It may be sharded otherwise than this pass. What fits both extremes fits all between.
+    return _serves(backward, variant, False) and all(
+        any(x.resident_blocks for x in _candidates(backward, variant, target, rows))
+        for rows in (1, call.spec.short_rows)
+    )
 
 
 def plan(call: Call, variant: Variant, target: Target, has_wgmma: bool) -> Plan | None:
