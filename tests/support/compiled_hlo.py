@@ -8,7 +8,7 @@ import jax
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 )
-_KERNEL = re.compile(r'custom_call_target="jax_gqa_(?:attention|portable)_(\w+)_v\d+".*')
+_KERNEL = re.compile(r'custom_call_target="jax_gqa_(?:attention|portable|short|tf32)_(\w+)_v\d+".*')
 
 
 def collectives(text):
