@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_gqa._attention import mods, score
+from jax_gqa._attention import float8, mods, score
 from jax_gqa._core import arguments
 
 
@@ -34,7 +34,8 @@ mlir.register_lowering(_refused, _refuse)
 def results(tokens: Sequence[jax.Array], given: dict[str, Any]) -> Any:
     """Stand-ins. They depend on all that has a gradient, so that no derivative lowers either."""
     query, key, value = tokens
-    score.make_spec("attention", **given | {"query": query})
+    spec, _ = score.make_spec("attention", **given | {"query": query})
+    float8.checked(spec, given["compute_dtype"], query.dtype)
     for name in ("score_mod", "mask_mod"):
         mods.uses_query_index(name, given[name])  # which checks the function
     options = (arguments.unwrapped(given[x]) for x in ("bias", "scale", *score.PER_HEAD.values()))

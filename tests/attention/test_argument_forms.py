@@ -155,6 +155,8 @@ def test_shapes_are_inferred_for_symbolic_lengths_but_no_gradient_is_compiled():
     assert gradient.eval_shape(1.0, *tokens).shape == ()
     with pytest.raises(ValueError, match="must have fixed lengths to be compiled"):
         jax.export.export(gradient)(1.0, *tokens)
+    with pytest.raises(TypeError, match="compute_dtype"):
+        jax.eval_shape(lambda *x: jax_gqa.attention(*x, compute_dtype=np.int8), *tokens)
 
 
 @pytest.mark.parametrize("attend", [jax_gqa.attention, jax_gqa.flax_attention, ring, cached])
