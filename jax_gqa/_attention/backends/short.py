@@ -213,8 +213,8 @@ def traced_rows(inputs: Inputs) -> int:
 
 def _is_short(call: Call) -> bool:
     inputs = call.operands
-    channels = max(inputs.key.shape[-1], inputs.value.shape[-1])
-    return channels <= _MOST_CHANNELS and (call.spec.short_rows > 0 or is_large_batch(inputs))
+    is_large = call.spec.short_rows > 0 or is_large_batch(inputs)  # never of a cache
+    return is_large and max(inputs.key.shape[-1], inputs.value.shape[-1]) <= _MOST_CHANNELS
 
 
 def _serves(call: Call, variant: Variant, has_wgmma: bool) -> bool:
