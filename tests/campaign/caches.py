@@ -86,6 +86,8 @@ def _kind_of_cache(dice, backend, sizes, tokens):
         kind["page_size"] = program.one_of(1, 3, 8, 16, 64, 100)
     # With it, a rotated key is rounded to the tokens' type before it is rounded to 8 bits.
     is_invariant = variant.one_in(4) and layout != "circular" and "stored" not in kind
+    if is_invariant and layout == "paged" and backend.kind == "gpu":  # Hopper refuses other sizes
+        kind["page_size"] = -(-kind["page_size"] // 8) * 8
     return kind | {"batch_invariant": is_invariant}
 
 

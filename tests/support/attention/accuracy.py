@@ -98,6 +98,15 @@ def _is_a_few_sums(name, terms):
     return name in ("sinks_grad", "alibi_slopes_grad", "scale_grad")
 
 
+def _of_underflow(output, output_grad, dtype):
+    """For each head, what dO . O loses in rows whose whole output is subnormal in its type."""
+    limits, largest = jnp.finfo(dtype), abs(output).max(axis=-1, initial=0)
+    underflows = (largest > 0) & (largest < float(limits.smallest_normal))
+    losses = np.minimum(abs(output), float(limits.smallest_subnormal) / 2)
+    terms = losses * np.where(underflows[..., None], abs(np.asarray(output_grad, np.float64)), 0)
+    return terms.sum(axis=(*range(output.ndim - 2), -1))
+
+
 def _factor(dtype, plain_dtype, tf32):
     return (2 if dtype.itemsize == 2 or tf32 else 4) * _epsilon(dtype) / _epsilon(plain_dtype)
 
@@ -137,6 +146,7 @@ def faults(problem, results):
             allowed += epsilon * abs(exact[name]) + of_terms * terms[name]
             if name == "sinks_grad":  # XLA flushes a row's share to 0 where it is subnormal
                 allowed += float(jnp.finfo(wide).smallest_normal) * exact["output"].size
+                allowed += _of_underflow(exact["output"], problem.cotangents["output"], dtype)
             return _fault_of_sums(*np.atleast_1d(actual, exact[name], allowed))
         row_terms = _rms(terms[name], axis=-1) if name == "bias_grad" else terms.get(name, 0.0)
         return _fault(actual, exact[name], _rms(allowed, axis=-1), row_terms, epsilon)
