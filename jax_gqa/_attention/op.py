@@ -92,7 +92,7 @@ class _Pass(Op[In, Out, Spec]):
             self.warn(spec, warning, ShardingWarning)
             over = None
         if over and self._kind == "score_grad" and operands.query.shape[-2] == over.shards:
-            over = None  # to the kernels, a result of one row is a sum over the queries
+            lower = functools.partial(_as_a_sum_over_one_query, lower)
         return chunks.run(lower, operands, spec, over) if over else lower(operands, spec)
 
     def native(self, operands: In, spec: Spec, context: Context) -> Out:
@@ -184,6 +184,13 @@ def _backward_types(types: Any, spec: Spec) -> Gradients:
 
 def _tangent_types(types: Any, spec: Spec) -> Tangents:
     return Tangents(output_tangent=types.output, lse_tangent=types.log_sum)
+
+
+def _as_a_sum_over_one_query(lower: Callable[..., Any], operands: Any, spec: Spec) -> Any:
+    """That is what the kernels take a result of one row for, so they give it in float32."""
+    _, dtype = plain.score_grad_type(operands, spec)
+    summed = tuple(sorted({*spec.summed_axes, -2}))
+    return lower(operands, spec.replace(summed_axes=summed)).map(lambda _, x: x.astype(dtype))
 
 
 def _score_grad_types(types: Any, spec: Spec) -> ScoreGrad:

@@ -104,9 +104,10 @@ def test_each_kind_of_captured_array(axis_type):
 
 
 @on_both_meshes
-def test_one_query_on_each_device_over_two_mesh_axes(axis_type):
+@pytest.mark.parametrize("bias", ["B11S", "1NTS"])
+def test_one_query_on_each_device_over_two_mesh_axes(axis_type, bias):
     mesh = mesh_of((1, 2, 2, 1), axis_type, ("batch", "minor", "major", "head"))
-    problem = problem_of(T=4, bias="B11S", is_causal=True, query_offset=60)
+    problem = problem_of(T=4, bias=bias, is_causal=True, query_offset=60)
     run_in_chunks(problem, mesh, tokens=("major", "minor"))
 
 
