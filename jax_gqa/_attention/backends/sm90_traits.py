@@ -298,7 +298,8 @@ def _forward_candidates(
                 consumer_registers=consumer,
                 producer_registers=producer,
                 assistant_registers=assistant,
-                section_megabytes=_section_megabytes(16, keys),
+                # Dropout is bound by arithmetic, not by L2.
+                section_megabytes=16 if variant.dropout else _section_megabytes(16, keys),
                 ones_follow_values=variant.low_bits and variant.head_dim == 128 and has_long_rows,
                 splits_keys=bool(group),
                 packed_heads=packed_heads_of(variant, group or 1),
