@@ -290,7 +290,7 @@ def _partly_filled(length_k: int, capacity_k: int) -> Case:
 CASES = {
     case.name: case
     for case in (
-        Case("b1-8k", 1, 1, 8192, (0.90,)),
+        Case("b1-8k", 1, 1, 8192, (1.00,)),
         Case("b1-128k", 1, 1, 131072, (1.00,)),
         Case("b16-8k", 16, 1, 8192, (1.00,)),
         Case("b64-4k", 64, 1, 4096, (1.00,)),
@@ -298,11 +298,11 @@ CASES = {
         Case("draft-b1-32k", 1, 8, 32768, (1.25,)),
         Case("draft-b8-8k", 8, 8, 8192, (1.20,)),
         # Neighbours of those, which show whether speed depends on their round numbers.
-        Case("b40-3000", 40, 1, 3072, lengths=(3000,) * 40),
-        Case("g1-b4-8191", 4, 1, 8192, lengths=(8191,) * 4, kv_heads=32),
-        Case("g7-b32-8k", 32, 1, 8192, heads=28, kv_heads=4),
-        Case("g16-b64-8k", 64, 1, 8192, kv_heads=2),
-        Case("fp16-b16-8k", 16, 1, 8192, dtype="float16"),
+        Case("b40-3000", 40, 1, 3072, (1.00,), lengths=(3000,) * 40),
+        Case("g1-b4-8191", 4, 1, 8192, (1.00,), lengths=(8191,) * 4, kv_heads=32),
+        Case("g7-b32-8k", 32, 1, 8192, (1.00,), heads=28, kv_heads=4),
+        Case("g16-b64-8k", 64, 1, 8192, (1.00,), kv_heads=2),
+        Case("fp16-b16-8k", 16, 1, 8192, (1.00,), dtype="float16"),
         _partly_filled(1, 16),
         _partly_filled(1, 128),
         _partly_filled(16, 16),

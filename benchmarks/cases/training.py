@@ -450,7 +450,7 @@ class Case(driver.Case):
 
 
 _LLAMA_1K = Case("llama-1k", 16, 1024, 32, 8, 128)
-_LLAMA_8K = Case("llama-8k", 2, 8192, 32, 8, 128, (1.03, 1.07), reports_wall_time=True)
+_LLAMA_8K = Case("llama-8k", 2, 8192, 32, 8, 128, (1.03, 1.18), reports_wall_time=True)
 
 
 def _against(baseline: Case, name: str, target: float, **changes: Any) -> Case:
@@ -466,13 +466,13 @@ CASES = {
         _LLAMA_1K,
         Case("llama-2k", 8, 2048, 32, 8, 128, (1.03, 1.12)),
         _LLAMA_8K,
-        Case("llama-32k", 1, 32768, 32, 8, 128, (1.02, 1.05)),
-        Case("full-8k", 2, 8192, 32, 8, 128, (1.02, 1.05), is_causal=False),
+        Case("llama-32k", 1, 32768, 32, 8, 128, (1.02, 1.12)),
+        Case("full-8k", 2, 8192, 32, 8, 128, (1.02, 1.14), is_causal=False),
         Case("d64-4k", 4, 4096, 32, 8, 64, (1.05, 1.10)),
         Case("mqa-8k", 1, 8192, 32, 1, 128),
         Case("d96-4k", 4, 4096, 32, 8, 96),
-        Case("d192-128-8k", 2, 8192, 16, 16, 192, value_dim=128),
-        Case("d256-8k", 2, 8192, 16, 8, 256, (1.00, 1.05)),
+        Case("d192-128-8k", 2, 8192, 16, 16, 192, (None, 1.15), value_dim=128),
+        Case("d256-8k", 2, 8192, 16, 8, 256, (1.00, 1.25)),
         Case("drop-llama-8k", 2, 8192, 32, 8, 128, (1.70, 1.40), dropout_rate=0.1),
         Case("drop-gpt2", 16, 1024, 12, 12, 64, (1.70, 1.40), dropout_rate=0.1),
         Case("drop-bert", 32, 512, 16, 16, 64, (1.60, 1.40), is_causal=False, dropout_rate=0.1),
@@ -487,7 +487,7 @@ CASES = {
         Case("g7-4k", 4, 4096, 28, 4, 128),
         Case("g16-4k", 4, 4096, 32, 2, 128),
         Case("fp16-4k", 4, 4096, 32, 8, 128, dtype="float16"),
-        _against(_LLAMA_8K, "softcap-8k", 0.85, softcap=50.0),
+        _against(_LLAMA_8K, "softcap-8k", 0.88, softcap=50.0),
         _against(_LLAMA_8K, "sinks-8k", 0.98, sinks=True),
         _against(_LLAMA_8K, "reproducible-8k", 0.90, reproducible=True),
         _against(_LLAMA_8K, "llama-8191", 0.97, tokens=8191),
