@@ -117,6 +117,7 @@ def after_row_bias(score_mod: ScoreMod, bias: jax.Array, sizes: Sizes, offset: A
     The score_grad pass does not sum over keys, as the gradient of such a bias then needs.
     """
     full = (*sizes.batch, sizes.kv_heads, sizes.group, bias.shape[-2], 1)
+    bias = bias.astype(arguments.wide_dtype(bias.dtype))  # in which the heads' gradients add up
     rows = jnp.broadcast_to(meshes.replicated(bias), full).reshape(-1, sizes.heads, full[-2])
     first = jnp.broadcast_to(_first_query(offset, sizes.queries), sizes.batch).ravel()
 

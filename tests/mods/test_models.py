@@ -37,6 +37,11 @@ def test_a_shared_bias_comes_before_the_function(backend, case):
     check(make(backend, T=70, S=90, query_offset=[3, 20], model=models.nonlinear, **case))
 
 
+@backends.only(backends.PLAIN, backends.CPU)
+def test_the_heads_add_up_a_row_bias_gradient_in_float32(backend):
+    check(make(backend, T=70, S=90, N=8, bias="T1", bias_dtype="float16", model=models.nonlinear))
+
+
 @backends.only(*backends.ONE_OF_EACH, memcheck=True)
 @pytest.mark.parametrize("tokens", [1, 7])
 def test_decoding(backend, tokens):
