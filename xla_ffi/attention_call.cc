@@ -240,8 +240,8 @@ Call parse_inputs(const CallFrame& frame, const Parser& parser, Side statistics_
 
 }  // namespace
 
-Broadcast parse_broadcast(const Shape& heads, const ffi::AnyBuffer& buffer, const char* name,
-                          bool has_rows) {
+Broadcast parse_broadcast(const CallFrame& frame, const Shape& heads, const ffi::AnyBuffer& buffer,
+                          const char* name, bool has_rows) {
   const auto sizes = buffer.dimensions();
   const size_t rank = heads.size() + 2;
   require(sizes.size() + !has_rows == rank,
@@ -251,8 +251,10 @@ Broadcast parse_broadcast(const Shape& heads, const ffi::AnyBuffer& buffer, cons
                   checked_size(sizes.back(), name),
                   1,
                   {1}};
+  const bool is_paged = heads.size() == 3 && frame.has("page_table");
   i64 count = 1;
-  for (size_t axis = rank - 2; axis-- > 0;) {
+  for (size_t place = rank - 2; place-- > 0;) {
+    const size_t axis = is_paged && place < 2 ? 1 - place : place;  // [K, B] is [B, K] in memory
     require(sizes[axis] == 1 || sizes[axis] == heads[axis],
             std::string(name) + " must be broadcastable to query's batch and head axes");
     count = checked_size(count * heads[axis], "batch x heads");
@@ -271,7 +273,7 @@ Broadcast parse_broadcast(const CallFrame& frame, const ffi::AnyBuffer& buffer, 
                           bool has_rows) {
   Shape heads = shape_by_sequence(frame, frame.operand("query"));
   heads.resize(heads.size() - 2);
-  return parse_broadcast(heads, buffer, name, has_rows);
+  return parse_broadcast(frame, heads, buffer, name, has_rows);
 }
 
 std::optional<Aux> parse_aux(const CallFrame& frame, const Shape& heads, int queries, int keys,
@@ -288,7 +290,7 @@ std::optional<Aux> parse_aux(const CallFrame& frame, const Shape& heads, int que
     const ffi::DataType type = buffer.element_type();
     require(type == ffi::F32 || type == ffi::S32 || type == ffi::U32,
             name + " must be float32, int32 or uint32");
-    const Broadcast array = parse_broadcast(heads, buffer, name.c_str(), false);
+    const Broadcast array = parse_broadcast(frame, heads, buffer, name.c_str(), false);
     const int lengths[] = {1, queries, keys, queries + keys - 1, array.columns};
     require(array.columns == lengths[kind] && array.columns > 0,
             name + " has the wrong length for its kind");

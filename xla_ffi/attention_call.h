@@ -166,8 +166,8 @@ AuxGradCall parse_aux_grad(const CallFrame& frame);
 
 // A buffer [*heads, rows, columns] in which any axis of `heads`, [..., K, G], may have size 1.
 // Unless it `has_rows`, it is [*heads, columns].
-Broadcast parse_broadcast(const Shape& heads, const ffi::AnyBuffer& buffer, const char* name,
-                          bool has_rows = true);
+Broadcast parse_broadcast(const CallFrame& frame, const Shape& heads, const ffi::AnyBuffer& buffer,
+                          const char* name, bool has_rows = true);
 // The same, for the heads of the call's query.
 Broadcast parse_broadcast(const CallFrame& frame, const ffi::AnyBuffer& buffer, const char* name,
                           bool has_rows = true);

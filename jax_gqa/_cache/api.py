@@ -229,9 +229,9 @@ def _from_key(base: jax.Array, function: Any, place: int) -> Any:
 
 
 def _with_mods(step: Step, spec: StepSpec, given: dict[str, Any]) -> tuple[Step, StepSpec]:
-    (_, tokens, heads, channels), leading = step.query_shape, (step.lengths.shape[0], step.kv_heads)
+    _, tokens, heads, channels = step.query_shape
     keys = step.capacity * (1 + spec.circular)
-    sizes = Sizes(leading[:1], tokens, keys, heads, step.kv_heads, channels)
+    sizes = Sizes(step.lengths.shape[:1], tokens, keys, heads, step.kv_heads, channels)
     counted = ("lengths", "oldest", "new_lengths", "new_valid", "token_starts")
     mesh = meshes.mesh_of(jax.tree.map(jax.typeof, step))
     request = step.map(lambda name, x: meshes.resharded(x, mesh, []) if name in counted else x)
@@ -244,10 +244,7 @@ def _with_mods(step: Step, spec: StepSpec, given: dict[str, Any]) -> tuple[Step,
         mod, aux = mods.traced(f"{name}_mod", function, sizes, offset, step.tokens.dtype)
         step = step.replace(**{f"{name}_aux": aux})
         spec = spec.replace(**{f"{name}_mod": mod})
-    step = step.replace(tiles=tiles.for_kernels(step, spec, tokens, keys))
-    arrays = {name: x for name, x in step.named().items() if "_aux" in name or name == "tiles"}
-    whole = {name: jnp.broadcast_to(x, (*leading, *x.shape[2:])) for name, x in arrays.items()}
-    return step.replace(**whole), spec
+    return step.replace(tiles=tiles.for_kernels(step, spec, tokens, keys)), spec
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jax_gqa._attention.backends import gpu, launch
 from jax_gqa._attention.spec import CacheInputs, Outputs
 from jax_gqa._cache import admission, plain, rotary, storage
-from jax_gqa._cache.spec import STORED, Appended, Request, State, Step, StepSpec
+from jax_gqa._cache.spec import STORED, Appended, Request, State, Step, StepSpec, may_be_shared
 from jax_gqa._core import ffi
 from jax_gqa._core.arguments import wide_dtype
 from jax_gqa._core.errors import NoKernelError
@@ -144,6 +144,8 @@ def _reader(step: Step, appended: Appended, spec: StepSpec) -> CacheInputs:
     def lay_out(name: str, array: jax.Array) -> jax.Array:
         if spec.sharded and name in _TABLES:  # every operand needs those axes
             return jnp.broadcast_to(array, (*leading, *array.shape))
+        if spec.sharded and may_be_shared(name):
+            array = jnp.broadcast_to(array, (*appended.query_offset.shape, *array.shape[2:]))
         return array.swapaxes(0, 1) if step.paged and name not in _OF_THE_CACHE else array
 
     return inputs.map(lay_out)

@@ -12,7 +12,16 @@ from jax.interpreters import batching
 from jax.sharding import PartitionSpec
 
 from jax_gqa._cache import checks, native, plain, stages
-from jax_gqa._cache.spec import FIELDS, STORED, Request, Results, Step, StepSpec, Stored
+from jax_gqa._cache.spec import (
+    FIELDS,
+    STORED,
+    Request,
+    Results,
+    Step,
+    StepSpec,
+    Stored,
+    may_be_shared,
+)
 from jax_gqa._cache.storage import Index
 from jax_gqa._core import meshes
 from jax_gqa._core.arguments import wide_dtype
@@ -28,7 +37,10 @@ def _split(name: str, step: Request) -> meshes.Split:
         meshes.split_of(cached) if isinstance(cached, jax.Array) else meshes.explicit_split(cached)
     )
     by_axis = dict(zip(step.sharded_axes("key_cache"), split, strict=False))
-    return [by_axis.get(axis, ()) for axis in step.sharded_axes(name)]
+    split = [by_axis.get(axis, ()) for axis in step.sharded_axes(name)]
+    if may_be_shared(name):
+        return [x * (n != 1) for x, n in zip(split, step.named()[name].shape, strict=False)]
+    return split
 
 
 def beside_the_cache(step: AnyRequest) -> AnyRequest:
@@ -147,8 +159,11 @@ class _StepOp(Op[Step, Results, StepSpec]):
             return lax.map(lambda each: self(operands.replace(**each, **given[1]), spec), given[0])
 
         if merges:
-            merged = {name: lax.collapse(array, 0, 2) for name, array in mapped.items()}
             leading = mapped["lengths"].shape[:2]
+            merged = {
+                name: lax.collapse(jnp.broadcast_to(x, (*leading, *x.shape[2:])), 0, 2)
+                for name, x in mapped.items()
+            }
             results = self(operands.replace(**merged), spec)
             results = results.map(lambda _, x: x.reshape(*leading, *x.shape[1:]))
         elif mesh_axis is None:

@@ -10,7 +10,7 @@ from jax_gqa._attention.backends import plain
 from jax_gqa._attention.spec import CacheInputs, Outputs, group_heads
 from jax_gqa._cache import admission, rotary, storage
 from jax_gqa._cache.admission import Rows
-from jax_gqa._cache.spec import Appended, State, Step, StepSpec, Stored
+from jax_gqa._cache.spec import Appended, State, Step, StepSpec, Stored, may_be_shared
 from jax_gqa._cache.storage import Index
 from jax_gqa._core import meshes
 from jax_gqa._core.arguments import wide_dtype
@@ -180,7 +180,8 @@ def _attend_packed(step: Step, inputs: CacheInputs, spec: StepSpec, starts: Arra
         if name == "query":
             taken = starts[owner] + first_row + jnp.arange(size, dtype=np.int32)[None]
             return jnp.moveaxis(jnp.take(array[0], taken, axis=2, mode="clip"), 2, 0)
-        return array if name in OF_THE_CACHE else array[owner[:, 0]]
+        is_shared = name in OF_THE_CACHE or (may_be_shared(name) and array.shape[0] == 1)
+        return array if is_shared else array[owner[:, 0]]
 
     inputs = inputs.replace(token_starts=None, tiles=None).map(of_tiles)
     outputs, rows = _attend(step, inputs, spec, first_row, owner), Rows.of(step, tokens)

@@ -114,10 +114,10 @@ class Step(Request):
     scale: Array | None = field(default=None)  # []
     sinks: Array | None = field("heads", default=None)  # [N]
     slopes: Array | None = field("heads", default=None)
-    # As in attention's operands, [B, K, G or 1, ...], with a key for each slot.
-    score_aux: tuple[Array, ...] = field("batch heads", variadic=True, default=())
-    mask_aux: tuple[Array, ...] = field("batch heads", variadic=True, default=())
-    tiles: Array | None = field("batch heads", default=None)
+    # As in attention's operands, [B, K, G, ...], with a key for each slot.
+    score_aux: tuple[Array, ...] = field("batch heads", broadcast=True, variadic=True, default=())
+    mask_aux: tuple[Array, ...] = field("batch heads", broadcast=True, variadic=True, default=())
+    tiles: Array | None = field("batch heads", broadcast=True, default=None)
 
     @property
     def read_only(self) -> bool:
@@ -157,6 +157,11 @@ class Step(Request):
         if self.read_only:
             return State(**{name: getattr(self, name) for name in spec.passes})
         return State.of(self)
+
+
+def may_be_shared(name: str) -> bool:
+    """Whether that array of a step may have one entry for all sequences, or for all heads."""
+    return name.startswith(("score_aux", "mask_aux", "tiles"))
 
 
 class Appended(State):

@@ -115,6 +115,33 @@ def test_the_copy_of_a_past_that_is_not_donated_is_seen(placed):
     assert writers(program, past.size)
 
 
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_vector_that_a_function_reads_is_not_copied_for_each_sequence(placed, paged):
+    batch, page_size = 16, 256
+
+    def create():
+        sizes, pages = (KV_HEADS, HEAD_DIM, jnp.bfloat16), CAPACITY // page_size
+        if not paged:
+            return jax_gqa.KVCache.create(batch, CAPACITY, *sizes)
+        table = jnp.zeros((batch, pages), np.int32)
+        return jax_gqa.PagedKVCache.create(pages, page_size, *sizes, page_table=table)
+
+    def attend(cache, query, key, weight):
+        def score_mod(score, b, h, i, j):
+            return score + weight[j]
+
+        return jax_gqa.cached_attention(
+            query, key, key, cache, score_mod=score_mod, implementation="native"
+        )
+
+    tokens = [
+        jax.ShapeDtypeStruct((batch, 1, x, HEAD_DIM), jnp.bfloat16) for x in (HEADS, KV_HEADS)
+    ]
+    arguments = jax.eval_shape(create), *tokens, jax.ShapeDtypeStruct((CAPACITY,), np.float32)
+    program = jax.jit(attend, donate_argnums=0).lower(*placed(arguments)).compile()
+    assert not writers(program, batch * CAPACITY)
+
+
 @pytest.mark.parametrize("tokens", [1, 256])
 def test_the_chat_model_scans_over_layers_without_copying_its_cache(placed, tokens):
     model = dataclasses.replace(SMALL, dtype="bfloat16")

@@ -77,9 +77,14 @@ def test_nothing_moves_on_a_mesh(where, case):
     model.step([5, 0, 2, 1], 5, form, read_only=True)
 
 
-def test_functions_on_a_circular_cache_on_an_explicit_mesh():
-    model = Model(backends.CPU, **SMALL, **RING, model=models.t5)
-    put_on(mesh_of((2, 4), EXPLICIT), model, {"all-gather", "all-reduce"})
+@cases(
+    ring=(EXPLICIT, RING | {"model": models.t5}),
+    pool=(EXPLICIT, {"page_size": 4, "model": models.nonlinear}),
+    auto=(AUTO, {"model": models.nonlinear}),
+)
+def test_functions_on_a_mesh(case):
+    model = Model(backends.CPU, **SMALL, **case[1])
+    put_on(mesh_of((2, 4), case[0]), model, {"all-gather", "all-reduce"})
     for _ in range(4):
         model.step([5, 0, 2, 4], 5)
 
@@ -133,6 +138,7 @@ def test_new_fields_are_sharded_as_the_keys(axis_type):
 @cases(
     loop=("token_starts", POOL),
     one_batch=("new_valid", LATENT | {"circular": True, "local_window_size": (4, 0)}),
+    functions=("new_lengths", {"model": models.nonlinear}),
 )
 def test_vmap_over_caches(case):
     form, model = case[0], Model(backends.CPU, **SMALL, **case[1])

@@ -63,6 +63,13 @@ def test_prefill_then_decoding_on_pages():
     assert machine.kernels() >= {"forward", "decode"}
 
 
+def test_hopper_reads_arrays_that_sequences_or_heads_share_beside_pages():
+    sequences = serving.make(on_emulator(), B=3, capacity=300, page_size=16, model=models.nonlinear)
+    with emulated("sm_90a") as machine:
+        sequences.check([3, 130, 60], (140, [140, 18, 100]))
+    assert machine.kernels() >= {"settle_tiles", "block_states", "forward"}
+
+
 def calls_on_hopper(problem):
     return dry_gpu.calls_for_an_h100(
         "", problem.results_and_grads, problem.inputs, problem.cotangents

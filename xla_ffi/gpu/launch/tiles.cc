@@ -18,7 +18,8 @@ struct Call {
     heads.resize(heads.size() - 2);
     problem.queries = frame.attribute<int32_t>("queries");
     problem.keys = frame.attribute<int32_t>("keys");
-    const Broadcast& states = mods.tiles = parse_broadcast(heads, frame.operand("tiles"), "tiles");
+    const Broadcast& states = mods.tiles =
+        parse_broadcast(frame, heads, frame.operand("tiles"), "tiles");
     const auto aux = parse_aux(frame, heads, problem.queries, problem.keys, "mask_aux");
     if (aux) std::copy_n(aux->arrays, aux->count, mods.aux);
     const auto covers = [&](int tiles, int length) {
