@@ -7,9 +7,12 @@ import re
 import stat
 import threading
 
+import jax
+import jax.numpy as jnp
 import pytest
 from support.gpu import amd_compilers
 
+import jax_gqa
 from jax_gqa.__main__ import main
 from jax_gqa._cli import precompile
 from jax_gqa._jit import compiler, disk_cache
@@ -51,6 +54,46 @@ def test_fills_the_cache_and_prints_a_table_for_each_target(run_with):
     rows = re.findall(r"^  (\w) +[1-9]\d* +(\d+) +(\d+)$", printed, re.M)
     assert rows == [("a", "0", "0"), ("b", "1200", "1024")] * 2
     assert len(list(disk_cache.folder().rglob("*.bin"))) == 4
+
+
+def usual_calls(size):
+    """New functions, which JAX has not lowered yet, with the types of their arguments."""
+
+    def tokens(batch, length):
+        return [jax.ShapeDtypeStruct((batch, length, x, size), jnp.bfloat16) for x in (32, 8, 8)]
+
+    def loss(*arrays):
+        return jax_gqa.attention(*arrays, is_causal=True).astype(jnp.float32).sum()
+
+    def caches():
+        sizes, table = (8, size, jnp.bfloat16), jnp.zeros((8, 256), jnp.int32)
+        paged = jax_gqa.PagedKVCache.create(2048, 16, *sizes, page_table=table)
+        return jax_gqa.KVCache.create(8, 4096, *sizes), paged
+
+    for length in 512, 2048, 8192:
+        yield jax.value_and_grad(loss, (0, 1, 2)), tokens(4, length)
+    for cache in jax.eval_shape(caches):
+        for length in 1, 8, 2048:
+            yield functools.partial(jax_gqa.cached_attention), (*tokens(8, length), cache)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_it_covers_what_usual_calls_compile_as_they_are_lowered(target, monkeypatch):
+    sources = []
+
+    def build(_, source, target, folder):
+        sources.append(source)
+        return compiler.Binary("", target, b"", "")
+
+    monkeypatch.setenv("JAX_GQA_TARGET", target)
+    monkeypatch.setattr(compiler, "_build", build)
+    for _, build_one, _ in precompile.common_kernels(target):
+        build_one()
+    common = set(sources)
+    for function, types in (*usual_calls(64), *usual_calls(128)):
+        sources.clear()
+        jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",))
+        assert sources and common.issuperset(sources), types[0].shape
 
 
 @pytest.mark.parametrize("blocked", ["file/cache", "file", "folder"])

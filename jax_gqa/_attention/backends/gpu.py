@@ -135,6 +135,7 @@ class Variant:
     @property
     def label(self) -> str:
         options = [*["dropout"] * self.dropout, *["saving"] * self.low_bits, *self.mods]
+        options += ["paged" if self.paged else "cached"] * self.cached
         return " ".join([f"bfloat16 D={self.head_dim}", *options])
 
     def constants(self) -> dict[str, int]:

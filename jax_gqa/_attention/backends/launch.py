@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -45,6 +46,7 @@ __all__ = [
 
 _TILES_PER_MULTIPROCESSOR = 4
 _SMALLEST_PART = 4  # sequences; each part writes a result of its own
+_COMMON_LENGTHS = (None, 1024, 8192)  # one for each set of tiles that a power of two gets on Hopper
 
 
 def _gpu_target(platform: str | None) -> targets.Target:
@@ -193,21 +195,29 @@ def run(call: Call, plan: Plan, stays_whole: bool) -> dict[str, jax.Array]:
     return {name: arrays[name][..., : x.shape[-1]] for name, x in call.results.named().items()}
 
 
+def _common_traits(size: int, target: targets.Target) -> Iterator[Any]:
+    plain, on_hopper = gpu.Variant(True, size, size), _has_sm90_kernels(target)
+    for variant in plain, dataclasses.replace(plain, dropout=True):
+        for form in variant, dataclasses.replace(variant, low_bits=True):
+            if on_hopper:
+                yield from (sm90_traits.forward(form, None, x, x) for x in _COMMON_LENGTHS)
+            else:
+                yield portable.streaming("forward", form, target)
+        if on_hopper:
+            yield sm90_traits.backward(variant)
+        else:
+            yield from (portable.streaming(x, variant, target) for x in ("query_grad", "key_grad"))
+    for paged in False, True:
+        form = dataclasses.replace(plain, cached=True, paged=paged)
+        yield (
+            sm90_traits.forward(form) if on_hopper else portable.streaming("forward", form, target)
+        )
+    for rows, kv_heads in (1, 1), (1, portable.MANY_KV_HEADS), (32, 1):
+        yield portable.decode(plain, target, rows, kv_heads)
+
+
 def common_kernels(target_name: str) -> list[gpu.Precompiled]:
-    """What plain bfloat16 training and decoding run."""
-    target, found = targets.named(target_name), []
-    for size in (64, 128):
-        for variant in gpu.Variant(True, size, size), gpu.Variant(True, size, size, dropout=True):
-            differentiated = dataclasses.replace(variant, low_bits=True)
-            traits: list[Any] = [
-                *map(sm90_traits.forward, (variant, differentiated)),
-                sm90_traits.backward(variant),
-            ]
-            if not _has_sm90_kernels(target):
-                kernels = ("forward", "query_grad", "key_grad")
-                traits = [portable.streaming(kernel, variant, target) for kernel in kernels]
-                traits.append(portable.streaming("forward", differentiated, target))
-            for kv_heads in () if variant.dropout else (1, portable.MANY_KV_HEADS):
-                traits.append(portable.decode(variant, target, 1, kv_heads))
-            found += [(x.label, x.build, x.shared_bytes) for x in dict.fromkeys(traits)]
-    return found
+    """What plain bfloat16 training, prefill and decoding run."""
+    target = targets.named(target_name)
+    by_label = {x.label: x for size in (64, 128) for x in _common_traits(size, target)}
+    return [(label, x.build, x.shared_bytes) for label, x in by_label.items()]

@@ -61,7 +61,8 @@ class PortableTraits:
     @property
     def label(self) -> str:
         halved = " halved" if self.resident_blocks == 3 else ""
-        return f"portable {self.kernel} {self.variant.label}{halved}"
+        tile = f"{self.query_tile}x{self.key_tile}"
+        return f"portable {self.kernel} {self.variant.label} {tile}{halved}"
 
     def build(self) -> compiler.Binary:
         folder = "decode" if self.kernel == "decode" else "portable"

@@ -98,7 +98,8 @@ class Traits:
 
     @property
     def label(self) -> str:
-        return f"Hopper {self.kernel} {self.variant.label}"
+        tile = f"{self.query_tile}x{self.key_tile}{' long' * self.ones_follow_values}"
+        return f"Hopper {self.kernel} {self.variant.label} {tile}"
 
     def build(self) -> compiler.Binary:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -18,15 +18,15 @@ NVIDIA = [(name, "NVRTC") for name in ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_
 AMD = [("gfx90a", "hipRTC"), ("gfx942", "hipRTC"), ("gfx950", "clang")]
 
 
-# Each other target has the code of one of these, with other limits, so one head size will do.
-_WITH_BOTH_HEAD_SIZES = ("sm_80", "sm_90a", "gfx942")
+# Each other target has the code of one of these, with other limits, so fewer kernels will do.
+_WITH_EVERY_KERNEL = ("sm_80", "sm_90a", "gfx942")
 
 
 def common_kernels(target):
     """By label."""
     kernels = launch.common_kernels(target)
-    wanted = ("D=64", "D=128") if target in _WITH_BOTH_HEAD_SIZES else ("D=128",)
-    return {label: build() for label, build, _ in kernels if set(wanted) & set(label.split())}
+    left_out = set() if target in _WITH_EVERY_KERNEL else {"D=64", "cached"}
+    return {label: build() for label, build, _ in kernels if left_out.isdisjoint(label.split())}
 
 
 @pytest.fixture
