@@ -70,7 +70,8 @@ def indices_array(name: str, value: Any, least: int, end: int) -> AnyArray:
     value = np.zeros(0, np.int32) if isinstance(value, list | tuple) and not value else value
     if (indices := int32_array(name, value)).ndim > 1:
         raise arguments.wrong_shape(name, "at most one axis", indices)
-    if isinstance(indices, np.ndarray) and ((indices < least) | (indices >= end)).any():
+    most = _INT32.max if jax.export.is_symbolic_dim(end) else end - 1
+    if isinstance(indices, np.ndarray) and ((indices < least) | (indices > most)).any():
         raise ValueError(f"{name} must be from {least} to {end - 1}; got {indices}")
     return indices.reshape(-1)
 

@@ -77,13 +77,13 @@ def keep(cache: Request, kept: Array) -> Changes:
     moves = kept[:, None] & (target < source)
     written = jnp.where(moves, target, cache.longest).min(axis=2, initial=cache.longest)
 
+    remaining = cache.lengths.reshape(batch, layers) - is_dropped.sum(axis=2, dtype=np.int32)
     is_lost = jnp.zeros(batch, bool)
     if cache.oldest is not None:
         is_lost = (written < cache.oldest.reshape(batch, layers)).any(axis=1)
     if cache.paged:
-        first = admission.first_key(cache, lengths.min(axis=(1, 2)) - count)
+        first = admission.first_key(cache, jnp.minimum(written, remaining).min(axis=1))
         _, is_lost = admission.page_faults(cache, first, written.min(1), lengths.max(axis=(1, 2)))
-    remaining = cache.lengths.reshape(batch, layers) - is_dropped.sum(axis=2, dtype=np.int32)
     remaining = jnp.where(is_lost[:, None], _LOST, remaining).reshape(cache.lengths.shape)
 
     if cache.lengths.ndim == 2:  # all layers' tokens are indexed as one row

@@ -110,6 +110,24 @@ def test_keep_overlooks_pages_that_a_window_gave_away():
     assert cache.keep(kept, local_window_size=2).lengths.tolist() == [8, 1]
 
 
+def test_keep_overlooks_a_page_that_a_step_took_from_behind_a_window():
+    """The first sequence's last 4 tokens saw page 0, but it does not move them."""
+    cache = PagedKVCache.create(4, 4, 1, 8, "float32", page_table=[[0, 1, 2], [0, -1, -1]])
+    kept = [[True] * 4, [True, False, True, True]]
+    cache = cache.replace(lengths=[8, 4]).keep(kept, local_window_size=4)
+    assert cache.lengths.tolist() == [8, 3]
+
+
+def test_constant_indices_beside_symbolic_sizes():
+    batch, pages = jax.export.symbolic_shape("batch, pages")
+
+    def edited():
+        key, table = jax.numpy.zeros((1, pages, 4, 8)), jax.numpy.zeros((batch, 2), np.int32)
+        return PagedKVCache(key, key, table[:, 0], table).select([0, 1, 1]).copy_pages(0, 1)
+
+    assert jax.eval_shape(edited).page_table.shape == (3, 2)
+
+
 def test_select_moves_several_blocks_and_changes_the_batch():
     key = np.random.default_rng(0).standard_normal((3, 1, 600, 2), np.float32)
     cache = KVCache(key, -key, np.int32([600, 1, 300]))
