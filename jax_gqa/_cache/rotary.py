@@ -250,7 +250,7 @@ def _computed_rows(rotary: Any, positions: jax.Array) -> tuple[jax.Array, jax.Ar
 
 def rotated(x: jax.Array, rotary: Rotary, positions: jax.Array) -> jax.Array:
     """x [..., T, H, D]. Its bits do not depend on the program around it, or on the shapes."""
-    wide = arguments.wide_dtype(x.dtype)
+    wide, positions = arguments.wide_dtype(x.dtype), meshes.split_like(positions, x, x.ndim - 2)
     cos, sin = (rows[..., None, :] for rows in tables_at(rotary, positions, wide))
     pairs, bits = cos.shape[-1], (jnp.finfo(wide).nexp, jnp.finfo(x.dtype).nmant)
 
@@ -294,5 +294,7 @@ def apply_rotary(x: ArrayLike, rotary: Rotary, positions: ArrayLike) -> jax.Arra
 
 @jax.jit
 def _rotated_or_nan(x: jax.Array, rotary: Rotary, positions: jax.Array) -> jax.Array:
-    inside = (positions >= 0) & (positions < num_positions(rotary))
+    inside = meshes.split_like(
+        (positions >= 0) & (positions < num_positions(rotary)), x, x.ndim - 2
+    )
     return jnp.where(inside[..., None, None], rotated(x, rotary, positions), np.nan)

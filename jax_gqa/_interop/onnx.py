@@ -128,6 +128,8 @@ def group_query_attention(
     slots = capacity + new_tokens if slides else _present_length(total, past[0].shape, new_tokens)
     if slots > capacity:
         past = [jnp.pad(x, ((0, 0), (0, 0), (0, slots - capacity), (0, 0))) for x in past]
+    if past_key is None:  # packed heads are not split as the KV heads would be
+        past = [meshes.split_like(x, tokens[-1].swapaxes(1, 2), min(len(tokens), 2)) for x in past]
 
     # Each [B]. Of the `before` tokens that precede the new ones, the past has the last `held`.
     lengths = _per_sequence("seqlens_k", seqlens_k, batch, shift=1)
@@ -167,10 +169,9 @@ def group_query_attention(
             options |= {"rotary": rotary, "positions": None if position_ids is None else positions}
     if writes_here:
         tokens = _separate(tokens, sizes)
-        index = storage.Index((held[:, None] + row,), paged=False)
-        index = index.only(fits[:, None] & (row < counts[:, None]))
+        written = jnp.where(fits[:, None] & (row < counts[:, None]), held[:, None] + row, -1)
         new = [*map(_quantized, tokens[1:], scales.values(), [bits] * 2)] if bits else tokens[1:]
-        past = [*map(index.write, past, new)]
+        past = [_at(written, x).write(x, _beside(x, y)) for x, y in zip(past, new, strict=True)]
 
     reads_only = writes_here or not appends
     stored = jnp.where(fits, held + counts if reads_only else held, -1)  # -1 is refused
@@ -185,13 +186,22 @@ def group_query_attention(
     if slides:
         evicted = jnp.where(fits, held + counts - _resident(lengths, capacity, window), 0)
         kept = evicted[:, None] + np.arange(capacity, dtype=np.int32)[None]
-        present = [*map(storage.Index((kept,), paged=False).read, present)]
+        present = [_at(kept, x).read(x) for x in present]
     results = jax.lax.collapse(output, 2, 4), *present
     if not qk_output:
         return results
     query, options = _separate(tokens, sizes)[0], options | {"bias": bias}
     scores = _scores(query, cache, held, total, qk_output == 2, options)
     return *results, jnp.where(fits[:, None, None, None], scores, np.nan).astype(dtype)
+
+
+def _at(slots: jax.Array, past: jax.Array) -> storage.Index:
+    return storage.Index((meshes.split_like(slots, past, axes=1),), paged=False)
+
+
+def _beside(past: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Tokens [B, T, K, D], with the past's Explicit split."""
+    return meshes.split_like(tokens.swapaxes(1, 2), past, axes=2).swapaxes(1, 2)
 
 
 def _options(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:

@@ -157,6 +157,17 @@ def test_vmap_over_positions_on_an_explicit_mesh_with_x_from_outside_it():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("spec", [P(), P(None, "batch")])
+def test_positions_that_are_split_unlike_the_tokens(spec):
+    mesh, rotary = mesh_of((2, 4), EXPLICIT), jax_gqa.Rotary.create(8, 4)
+    x, positions = np.ones((2, 2, 1, 4), np.float32), np.int32([[0, 1], [7, 8]])
+    placed = jax.device_put(x, NamedSharding(mesh, spec))
+    split = jax.device_put(positions, NamedSharding(mesh, P("batch")))
+    found = jax_gqa.apply_rotary(placed, rotary, split)
+    assert found.sharding.is_equivalent_to(placed.sharding, 4)
+    np.testing.assert_array_equal(found, jax_gqa.apply_rotary(x, rotary, positions))
+
+
 def test_interleaved_may_be_an_array():
     table = np.float32([[0, 1]])
     assert Rotary(table, table, np.array(True)).interleaved is True

@@ -145,6 +145,27 @@ def test_positions_bias_and_scores_on_an_explicit_mesh():
         np.testing.assert_allclose(ours, wanted, atol=1e-5, equal_nan=False)
 
 
+@pytest.mark.parametrize("split", ["tokens", "past", "no past"])
+def test_inputs_that_are_split_unlike_each_other_on_an_explicit_mesh(split):
+    mesh, x = mesh_of((2, 2), EXPLICIT), np.random.default_rng(0).normal(size=(2, 3, 16))
+    past = None if split == "no past" else x.reshape(2, 2, 3, 8)
+    sliding = {} if past is None else {"sliding_window_cache": 1, "local_window_size": 2}
+    options = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1, **sliding}
+
+    @jax.jit
+    def attend(x, past, seqlens_k):
+        tables = np.cos(np.arange(20).reshape(5, 4)), np.sin(np.arange(20).reshape(5, 4))
+        return jax_gqa.group_query_attention(x, x, x, past, past, seqlens_k, 3, *tables, **options)
+
+    inputs = x, past, np.int32([2, 1])
+    specs = (P(), P("batch", "head"), P("batch"))
+    specs = specs if split == "past" else (P("batch", None, "head"), P(), P())
+    found = attend(*jax.device_put(inputs, tuple(NamedSharding(mesh, y) for y in specs)))
+    assert found[1].sharding.is_fully_replicated == (split == "tokens")
+    for ours, wanted in zip(found, attend(*inputs), strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=1e-5, equal_nan=False)
+
+
 @pytest.mark.parametrize("batch", [0, *jax.export.symbolic_shape("b")], ids=["empty", "symbolic"])
 def test_positions_bias_and_scores_take_any_batch(batch):
     attend, inputs = with_scores()
