@@ -126,12 +126,19 @@ CacheBuffers parse_cache(const CallFrame& frame, ffi::DataType type, i64 batch, 
   cache.latent = !frame.has("value_cache");
   const Shape key = shape_of(frame.operand("key_cache"));
   const Shape value = cache.latent ? key : shape_of(frame.operand("value_cache"));
-  const size_t rank = index.layer ? 5 : 4;
-  require(key.size() == rank && value.size() == rank,
-          "a cache must have four axes, or five with `layer`");
+  const size_t rank = key.size(), least_rank = index.layer ? 5 : 4;
   const bool paged = index.page_table, circular = frame.attribute_or("circular", false);
+  require((paged ? rank == least_rank : rank >= least_rank) && value.size() == rank,
+          "a cache must have four axes, or five with `layer`");
+  Shape batch_axes{batch};
+  if (rank > least_rank) {
+    batch_axes.assign(key.begin(), key.end() - (least_rank - 1));
+    i64 sequences = 1;
+    for (const i64 size : batch_axes) sequences *= size;
+    require(sequences == batch, "a cache's batch axes must have an entry for each sequence");
+  }
   require(!paged || !circular, "a pool of pages cannot be circular");
-  index.layers = index.layer ? checked_size(key[paged ? 1 : 2], "the number of layers") : 1;
+  index.layers = index.layer ? checked_size(key[paged ? 1 : rank - 3], "the number of layers") : 1;
   index.pages = paged ? checked_size(key[rank - 3], "the number of pages") : 1;
   index.page_size = checked_size(key[rank - 2], "a cache's length");
   index.table_width = circular ? 2 : 1;
@@ -154,7 +161,8 @@ CacheBuffers parse_cache(const CallFrame& frame, ffi::DataType type, i64 batch, 
 
   // `trailing` is the channels, or nothing for scales.
   const auto strided = [&](const char* name, ffi::DataType type, const Shape& trailing) -> Strided {
-    Shape shape = paged ? Shape{kv_heads} : Shape{batch, kv_heads};
+    Shape shape = paged ? Shape{} : batch_axes;
+    shape.push_back(kv_heads);
     if (index.layer) shape.push_back(index.layers);
     if (paged) shape.push_back(index.pages);
     shape.push_back(index.page_size);

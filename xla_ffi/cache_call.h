@@ -4,6 +4,7 @@
 //   key_cache, value_cache    [B, K, C, D], or with `page_table` a pool [K, pages, page size, D].
 //                             With `layer`, an axis of L follows K. Always row-major. Of the
 //                             tokens' type, float8_e4m3fn or int8. A latent cache has only keys.
+//                             B may be several axes, as under vmap.
 //   key_scales, value_scales  Optional for an 8-bit cache: float32, its shape less the last axis.
 //   layer                     int32 of any shape. The first entry counts.
 //   page_table                int32 [..., B, W]. The first [B, W] counts.

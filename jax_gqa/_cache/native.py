@@ -21,7 +21,7 @@ from jax_gqa._cache.spec import STORED, Appended, Request, State, Step, StepSpec
 from jax_gqa._core import ffi
 from jax_gqa._core.arguments import wide_dtype
 from jax_gqa._core.errors import NoKernelError
-from jax_gqa._core.ffi import Buffer
+from jax_gqa._core.ffi import Buffer, Buffers
 from jax_gqa._jit import compiler, devices
 
 _SHARED_BYTES = 16  # one for each wave of a block
@@ -96,6 +96,20 @@ def _tables(step: Step, tables: rotary.Rotary) -> dict[str, jax.Array]:
     return {"cos": cos, "sin": sin, "positions": rows}
 
 
+def _call(
+    spec: StepSpec, handler: str, operands: Buffers, results: Buffers, attributes: Any, **how: Any
+) -> dict[str, jax.Array]:
+    def unmerged(name: str, buffer: Buffer) -> Buffer:
+        array = buffer.array
+        if (shape := spec.unmerged(name.removeprefix("new_"), array.shape)) == array.shape:
+            return buffer
+        return Buffer(array.reshape(shape) if name in operands else ShapedArray(shape, array.dtype))
+
+    sides = [{name: unmerged(name, x) for name, x in side.items()} for side in (operands, results)]
+    arrays = ffi.call(handler, sides[0], sides[1], attributes, **how)
+    return {name: arrays[name].reshape(x.array.shape) for name, x in results.items()}
+
+
 def _append(step: Step, spec: StepSpec, platform: str, scans: bool) -> Appended:
     """If it `scans` the page tables, it leaves the lengths as they are."""
     types, tables = _append_types(step, spec), step.rotary and spec.rotary.unflatten(step.rotary)
@@ -128,8 +142,8 @@ def _append(step: Step, spec: StepSpec, platform: str, scans: bool) -> Appended:
             results["page_owners"] = Buffer(ShapedArray(step.key_cache.shape[-3:-2], np.int32))
     operands = {name: Buffer(array) for name, array in sorted(read.items())}
     aliases = {new: name for name, new in names.items() if name in _NEW}
-    arrays = ffi.call(
-        "cache_append", operands, results, attributes, shardable=False, aliases=aliases
+    arrays = _call(
+        spec, "cache_append", operands, results, attributes, shardable=False, aliases=aliases
     )
     return types.replace(**{name: arrays[new] for name, new in names.items()})
 
@@ -170,7 +184,7 @@ def _read(
         {names.get(name, name): _beside_the_cache(name, x, step.paged) for name, x in side.items()}
         for side in sides
     )
-    aliases, sharded = {}, cast(StepSpec, call.spec).sharded
+    aliases, spec = {}, cast(StepSpec, call.spec)
     for name in given.named() if given else ():
         if name == "output" or call.spec.returns_lse:  # else nobody reads them
             aliases[name] = f"given_{name}"
@@ -178,8 +192,8 @@ def _read(
     for name, array in passed.named().items():
         aliases[_NEW[name]], results[_NEW[name]] = name, Buffer(array)
         operands.setdefault(name, Buffer(array))
-    how: Any = {"shardable": True} if sharded else {"shardable": False, "aliases": aliases}
-    arrays = ffi.call(plan.handler, operands, results, attributes, **how)
+    how: Any = {"shardable": True} if spec.sharded else {"shardable": False, "aliases": aliases}
+    arrays = _call(spec, plan.handler, operands, results, attributes, **how)
     outputs = Outputs(**{name: arrays[name] for name in call.results.named()})
     return outputs, passed.map(lambda name, _: arrays[_NEW[name]])
 

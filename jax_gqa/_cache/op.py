@@ -25,9 +25,15 @@ from jax_gqa._cache.spec import (
 from jax_gqa._cache.storage import Index
 from jax_gqa._core import meshes
 from jax_gqa._core.arguments import wide_dtype
+from jax_gqa._core.errors import ShardingWarning
 from jax_gqa._core.op import Context, Dims, Op
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+_MAY_GATHER = (
+    "is under vmap on an Auto mesh, where XLA gathers a KVCache that is split over its own batch "
+    "axis. An Explicit mesh, a shard_map or one cache with all the sequences has no such limit"
+)
 
 
 def _split(name: str, step: Request) -> meshes.Split:
@@ -79,7 +85,8 @@ def _ordered(results: Results, step: Step, spec: StepSpec, by_scatter: bool) -> 
     from each head's own output is scattered to no slot, in the form of the append's scatter, so
     that XLA shards it the same way.
     """
-    results = lax.optimization_barrier(results)
+    held = lax.optimization_barrier(results.map(lambda x, y: y.reshape(spec.unmerged(x, y.shape))))
+    results = jax.tree.map(lambda x, like: x.reshape(like.shape), held, results)
     if not by_scatter or results.key_cache is None:
         return results
     batch = results.output.shape[0]
@@ -124,6 +131,8 @@ class _StepOp(Op[Step, Results, StepSpec]):
 
     def lower(self, operands: Step, spec: StepSpec, context: Context) -> Results:
         place = {"sharded": context.free.devices > 1, "on_cpu": context.platform == "cpu"}
+        if place["sharded"] and any(size != 1 for size in spec.batch_axes[1:]):
+            self.warn(spec, _MAY_GATHER, ShardingWarning)
         return super().lower(operands, spec.replace(**place), context)
 
     def plain(self, operands: Step, spec: StepSpec) -> Results:
@@ -144,44 +153,68 @@ class _StepOp(Op[Step, Results, StepSpec]):
         )
 
     def batch(self, axis: Any, operands: Step, dims: Dims, spec: StepSpec) -> tuple[Results, Dims]:
-        """One step of a larger batch if only arrays with a batch axis are mapped, else a loop."""
-        names = {name for name, dim in dims.items() if dim is not None}
+        """One step of a larger batch where that copies no cache in vain, else a loop."""
+        names, arrays = {name for name, dim in dims.items() if dim is not None}, operands.named()
+        if spec.passes and names.isdisjoint(spec.passes):
+            results, dims = self.batch(axis, operands, dims, spec.replace(passes=()))
+            return Results.of(results, operands.returned(spec)), dims
+        # State that no mapped operand reaches is always the same, so `out_axes=None` may take it.
+        same = {x for x, used in operands.sources().items() if axis.size != 0 and not names & used}
+        returned = Results.of(operands.returned(spec), output=0, lse=spec.returns_lse or None)
+        carried = sorted(same.intersection(STORED, returned.named()))
         with_batch = {name for name in dims if operands.sharded_axes(name)[:1] == ("batch",)}
+        with_batch -= {
+            x for x in with_batch - names if may_be_shared(x) and arrays[x].shape[0] == 1
+        }
         is_batched = not operands.paged and operands.token_starts is None
-        merges = is_batched and names <= with_batch and axis.size != 0
-        mesh_axis, arrays = axis.explicit_mesh_axis, operands.named()
+        merges = is_batched and names <= with_batch and axis.size != 0 and same.isdisjoint(STORED)
+        mesh_axis = axis.explicit_mesh_axis
         mapped = {
             name: batching.bdim_at_front(arrays.pop(name), dims[name], axis.size, mesh_axis)
             for name in sorted(with_batch if merges else names)
         }
 
-        def loop(given: tuple[Any, Any]) -> Results:
-            return lax.map(lambda each: self(operands.replace(**each, **given[1]), spec), given[0])
+        def run(given: tuple[Any, Any]) -> Results:
+            step = operands.replace(**given[1])
+            if merges:
+                return self._merged(step, given[0], spec)
+            return self._looped(step, given[0], carried, spec)
 
-        if merges:
-            leading = mapped["lengths"].shape[:2]
-            merged = {
-                name: lax.collapse(jnp.broadcast_to(x, (*leading, *x.shape[2:])), 0, 2)
-                for name, x in mapped.items()
-            }
-            results = self(operands.replace(**merged), spec)
-            results = results.map(lambda _, x: x.reshape(*leading, *x.shape[1:]))
-        elif mesh_axis is None:
-            results = loop((mapped, arrays))
-        else:  # JAX cannot loop over an axis that is split, so each device loops over its own part
+        # JAX can neither loop over an axis that is split nor merge one into another.
+        if mesh_axis or (merges and meshes.split_of(mapped["lengths"])[1]):
             types = jax.tree.map(jax.typeof, (mapped, arrays))
             specs = jax.tree.map(lambda x: x.sharding.spec, types)
             inner = specs[1] | {name: x[1:] for name, x in specs[0].items()}
             inner["output"] = inner["query" if operands.packed is None else "packed"]
             inner["lse"] = inner["output"][:3]
-            out_specs = Results.of(operands.returned(spec), output=0, lse=spec.returns_lse or None)
-            out_specs = out_specs.map(lambda name, _: PartitionSpec(mesh_axis, *inner[name]))
-            loops = meshes.shard_mapped(loop, meshes.mesh_of(types), specs, out_specs)
-            results = loops((mapped, arrays))
-        # State that no mapped operand reaches is always the same, so `out_axes=None` may take it.
-        same = [x for x, used in operands.sources().items() if axis.size != 0 and not names & used]
-        results = results.map(lambda name, x: _first(x) if name in same else x)
+            out_specs = returned.map(
+                lambda x, _: PartitionSpec(*[mesh_axis] * (x not in carried), *inner[x])
+            )
+            run = meshes.shard_mapped(run, meshes.mesh_of(types), specs, out_specs)
+        results = run((mapped, arrays))
+        results = results.map(lambda name, x: _first(x) if name in same - {*carried} else x)
         return results, {name: None if name in same else 0 for name in results.named()}
+
+    def _merged(self, step: Step, mapped: dict[str, jax.Array], spec: StepSpec) -> Results:
+        leading = mapped["lengths"].shape[:2]
+        spec = spec.replace(batch_axes=(leading[0], *(spec.batch_axes or leading[1:])))
+        whole = {name: jnp.broadcast_to(x, (*leading, *x.shape[2:])) for name, x in mapped.items()}
+        results = self(step.replace(**{x: lax.collapse(whole[x], 0, 2) for x in whole}), spec)
+        return results.map(lambda _, x: x.reshape(*leading, *x.shape[1:]))
+
+    def _looped(
+        self, step: Step, mapped: dict[str, jax.Array], carried: list[str], spec: StepSpec
+    ) -> Results:
+        """Every index writes the same tokens to the `carried` arrays, so one of each serves all."""
+
+        def one(stored: dict[str, jax.Array], each: dict[str, jax.Array]) -> tuple[Any, Results]:
+            results = self(step.replace(**stored, **each), spec)
+            return {x: getattr(results, x) for x in stored}, results.replace(
+                **dict.fromkeys(stored)
+            )
+
+        stored, results = lax.scan(one, {x: getattr(step, x) for x in carried}, mapped)
+        return results.replace(**stored)
 
     def jvp(self, *_: Any) -> NoReturn:
         raise NotImplementedError(

@@ -5,6 +5,7 @@ tokens have a first axis of size 1 in its place.
 """
 
 import dataclasses
+import math
 import string
 from typing import Any
 
@@ -45,9 +46,20 @@ class StepSpec(Rules, Spec):
     value_dim: int = 0
     rotary: Any = None  # the structure of the pytree whose leaves are the step's `rotary`
     passes: tuple[str, ...] = ()  # what a read-only step returns, so that the next append waits
+    batch_axes: tuple[int, ...] = ()  # that vmap has merged into B
     # Lowering fills these in.
     sharded: bool = False
     on_cpu: bool = False
+
+    def unmerged(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that an array of the cache has outside vmap, and must have in kernel calls.
+
+        XLA then cancels all its reshapes. It would copy a donated array to reshape it.
+        """
+        is_whole = (
+            self.batch_axes and not self.sharded and shape[:1] == (math.prod(self.batch_axes),)
+        )
+        return (*self.batch_axes, *shape[1:]) if name in STORED and is_whole else shape
 
 
 class Stored(Operands):

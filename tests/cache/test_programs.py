@@ -312,3 +312,32 @@ def test_plain_jax_does_not_pad_packed_tokens():
     step = functools.partial(jax_gqa.cached_attention, implementation="xla")
     lowered = jax.jit(step, donate_argnums=3).lower(x, x, x, cache, token_starts=np.arange(257))
     assert lowered.compile().memory_analysis().temp_size_in_bytes < batch * x.size * 4 / 4
+
+
+@pytest.mark.parametrize("stored", [np.float32, np.int8])
+def test_vmap_over_donated_caches_copies_neither_them_nor_a_shared_table(stored):
+    def create(_):
+        return jax_gqa.KVCache.create(3, 4096, 1, 64, stored)
+
+    def attend(cache, x, table):
+        return jax_gqa.cached_attention(
+            x, x, x, cache, score_mod=lambda score, b, h, i, j: score + table[i % 8, j]
+        )
+
+    caches = jax.eval_shape(jax.vmap(jax.vmap(create)), np.zeros((2, 4)))
+    arrays = np.zeros((2, 4, 3, 1, 1, 64), np.float32), np.zeros((8, 4096), np.float32)
+    step = jax.jit(jax.vmap(jax.vmap(attend, (0, 0, None)), (0, 0, None)), donate_argnums=0)
+    assert_in_place(step.lower(caches, *arrays).compile(), caches.key.size)
+
+
+@both_layouts
+@pytest.mark.parametrize("appends", [False, True])
+def test_vmap_over_queries_does_not_copy_their_one_cache(paged, appends):
+    key, lengths = jax.ShapeDtypeStruct((1, 1, 4096, 64), np.float32), np.int32([5])
+    table = [np.int32([[0]])] * paged
+    cache = (jax_gqa.PagedKVCache if paged else jax_gqa.KVCache)(key, key, lengths, *table)
+    queries = np.zeros((4, 1, 1, 1, 64), np.float32)
+    new = queries[0] if appends else None
+    step = jax.vmap(jax_gqa.cached_attention, (0, None, None, None), (0, None))
+    compiled = jax.jit(step, donate_argnums=3).lower(queries, new, new, cache).compile()
+    assert_in_place(compiled, 4 * key.size)

@@ -183,6 +183,28 @@ def test_vmap_over_an_explicit_axis(case):
         sequences.check(lengths, STEP, step=lambda *_, own=own: own)
 
 
+@pytest.mark.parametrize("in_axes", [0, (0, None, None, None)], ids=["caches", "queries"])
+def test_vmap_beside_a_split_batch(in_axes):
+    x = np.random.default_rng(0).standard_normal((3, 2, 1, 1, 8), np.float32)
+    caches = jax_gqa.KVCache(x.repeat(4, 3), -x.repeat(4, 3), np.int32([[0, 1], [2, 3], [1, 0]]))
+    others = (-x, x, caches) if in_axes == 0 else jax.tree.map(lambda x: x[1], (-x, x, caches))
+    step = jax.jit(jax.vmap(jax_gqa.cached_attention, in_axes))
+
+    def placed(axis_type):
+        specs = P(None, "batch"), P(None, "batch") if in_axes == 0 else P("batch")
+        mesh = mesh_of((2, 4), axis_type)
+        query, rest = jax.device_put((x, others), tuple(NamedSharding(mesh, y) for y in specs))
+        return query, *rest
+
+    compiled = step.lower(*placed(EXPLICIT)).compile()
+    assert not collectives(compiled.as_text())
+    found, wanted = jax.device_get((compiled(*placed(EXPLICIT)), step(x, *others)))
+    jax.tree.map(np.testing.assert_array_equal, found, wanted)
+    if in_axes == 0:
+        with pytest.warns(jax_gqa.ShardingWarning, match="XLA gathers a KVCache"):
+            step.lower(*placed(AUTO))
+
+
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("place", [jax.device_get, lambda x: jax.device_put(x, P())])
 def test_vmap_over_an_explicit_axis_with_one_cache(paged, place):
