@@ -16,6 +16,8 @@ from jax_gqa._core.operands import Operands
 Run = Callable[[Step, StepSpec], tuple[Appended, Outputs]]
 Arrays = TypeVar("Arrays", bound=Operands)
 
+_MOST_COMPARED = 1025  # starts. Comparing all pairs is quadratic, but `cummax` takes two launches
+
 
 def _reordered(arrays: Arrays, order: Array) -> Arrays:
     take = jax.vmap(lambda rows, order: rows.at[order].get(mode="promise_in_bounds"))
@@ -32,8 +34,11 @@ def _prepared(step: Step, spec: StepSpec) -> tuple[Step, StepSpec]:
         # These partition some of the rows whatever was given, and move no entry that is sound.
         tokens = step.query_shape[1]
         starts = jnp.concatenate([given[:-1], jnp.minimum(given[-1:], tokens)])
-        earlier = jnp.tri(starts.shape[0], dtype=bool)  # `cummax` would take two launches
-        starts = jnp.where(earlier & (starts <= tokens)[None], starts[None], 0).max(1, initial=0)
+        if isinstance(starts.size, int) and starts.size > _MOST_COMPARED:
+            starts = jax.lax.cummax(jnp.where(starts <= tokens, jnp.maximum(starts, 0), 0))
+        else:
+            earlier = jnp.tri(starts.shape[0], dtype=bool) & (starts <= tokens)[None]
+            starts = jnp.where(earlier, starts[None], 0).max(1, initial=0)
         is_sound = starts == given
         step = _refusing(step.replace(token_starts=starts), is_sound[:-1] & is_sound[1:])
     request = admission.one_layer(step)

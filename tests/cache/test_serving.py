@@ -208,13 +208,16 @@ def test_scales_follow_any_magnitude(backend, stored):
     assert np.isnan(output[5]).all() and np.isnan(scales[5])
 
 
-def test_hundreds_of_packed_sequences_own_their_rows():
-    """Some are idle, one has no room, and the last rows are padding."""
-    counts = np.random.default_rng(0).integers(0, 3, 200)
-    counts[[0, 77, -1]] = 0, 5, 0
-    starts, owners = np.int32([0, *counts.cumsum()]), np.repeat(np.arange(200), counts)
+@pytest.mark.parametrize("batch", [200, 1100])
+def test_hundreds_of_packed_sequences_own_their_rows(batch):
+    """Some are idle, one has no room, two share a bad start, and the last rows are padding."""
+    counts = np.random.default_rng(0).integers(0, 3, batch)
+    counts[[0, 77, 90, 91, -1]] = 0, 5, 1, 1, 0
+    starts, owners = np.int32([0, *counts.cumsum()]), np.repeat(np.arange(batch), counts)
+    starts[91] = 2**30
     values = np.float32([*owners, 9, 9])[:, None, None] * np.ones(8, np.float32)
-    cache = jax_gqa.KVCache.create(200, 4, 1, 8, np.float32)
+    cache = jax_gqa.KVCache.create(batch, 4, 1, 8, np.float32)
     step = functools.partial(jax_gqa.cached_attention, token_starts=starts)
     output, _ = jax.jit(step)(0 * values, 0 * values, values, cache)
-    np.testing.assert_array_equal(output[:, 0, 0], [*np.where(owners == 77, np.nan, owners), 0, 0])
+    wanted = np.where(np.isin(owners, [77, 90, 91]), np.nan, owners)
+    np.testing.assert_array_equal(output[:, 0, 0], [*wanted, 0, 0])
