@@ -143,6 +143,20 @@ def test_a_vector_that_a_function_reads_is_not_copied_for_each_sequence(placed, 
 
 
 @pytest.mark.parametrize("tokens", [1, 256])
+def test_vmap_updates_donated_caches_in_place(placed, tokens):
+    def create(_):
+        return jax_gqa.KVCache.create(3, CAPACITY, KV_HEADS, HEAD_DIM, jnp.bfloat16)
+
+    def attend(cache, x):
+        return jax_gqa.cached_attention(x, x, x, cache, implementation="native")
+
+    caches = jax.eval_shape(jax.vmap(create), np.zeros(2))
+    x = jax.ShapeDtypeStruct((2, 3, tokens, KV_HEADS, HEAD_DIM), jnp.bfloat16)
+    program = jax.jit(jax.vmap(attend), donate_argnums=0).lower(*placed((caches, x))).compile()
+    assert_updated_in_place(program, caches.key)
+
+
+@pytest.mark.parametrize("tokens", [1, 256])
 def test_the_chat_model_scans_over_layers_without_copying_its_cache(placed, tokens):
     model = dataclasses.replace(SMALL, dtype="bfloat16")
 
