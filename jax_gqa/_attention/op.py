@@ -239,8 +239,11 @@ def tangents(inputs: Inputs, outputs: Outputs, moving: Mapping[str, Array], spec
     needed = (x for x in ("query", "key", "value", "scale", "slopes", "sinks") if x in arrays)
     given = {f"{x}_tangent": moving.get(x, jnp.zeros_like(arrays[x])) for x in needed}
     wanted = score.aux_with_gradient(inputs, spec)
-    aux = (
-        moving.get(f"score_aux{i}") if i in wanted else None for i in range(len(inputs.score_aux))
-    )
-    optional = {"bias_tangent": moving.get("bias"), "score_aux_tangent": tuple(aux)}
+    aux = {i: moving[name] for i in wanted if (name := f"score_aux{i}") in moving}
+    bias = moving.get("bias")
+    if inputs.bias is None and spec.score_mod and (row_bias := spec.score_mod.row_bias) in aux:
+        bias = aux.pop(row_bias)[..., None]  # the kernels take a bias's tangent, but no aux array's
+        inputs = inputs.replace(bias=jnp.zeros_like(bias))
+    of_aux = tuple(map(aux.get, range(len(inputs.score_aux))))
+    optional = {"bias_tangent": bias, "score_aux_tangent": of_aux}
     return tangent(meshes.vary_alike(TangentInputs.of(inputs, outputs, **given, **optional)), spec)

@@ -54,6 +54,18 @@ class Mod:
             raise NoKernelError(self.obstacle)
         return _device_programs(self.program)
 
+    @property
+    def row_bias(self) -> int | None:
+        """The number of an aux array of rows or heads, if all that is read of it and of the score
+        is their sum.
+        """
+        nodes = self.program.nodes if self.program else ()
+        for i, kind in enumerate(self.kinds):
+            readers = [(x.operation, {*x.inputs}) for x in nodes if {0, i + 1} & {*x.inputs}]
+            if kind in (Kind.HEAD, Kind.ROW) and readers == [("add", {0, i + 1})]:
+                return i
+        return None
+
     def at(self, score: Any, visible: Any, i: Any, j: Any, *aux: jax.Array, queries: int) -> Any:
         """For one score, with aux arrays [L]. No gradient leaves a score that is not `visible`."""
 

@@ -49,6 +49,8 @@ def test_with_every_option(backend):
 @cases(
     one_query=dict(T=1, S=300, scale=-0.2),
     score_mod=dict(model=models.nonlinear, is_causal=True),
+    a_row_bias_before_a_score_mod=dict(model=models.nonlinear, T=70, bias="B1T1"),
+    one_key_before_a_score_mod=dict(model=models.nonlinear, T=1, S=1, bias="NTS"),
     mask_mod=dict(model=models.images, T=200),
 )
 def test_other_calls(backend, case):

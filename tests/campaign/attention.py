@@ -108,9 +108,6 @@ def draw(dice, backend, widest=512, few_keys=False):
     # No kernel takes a score_mod in float64, or gives its arrays' gradients reproducibly on a GPU.
     if dice.variant.one_in(4) and backend.dtype != np.float64 and not arguments["reproducible"]:
         arguments["model"], extreme = _random_model(dice.variant.between(0, 2**30)), None
-        # A bias of one column joins the score_mod's arrays, whose tangents no kernel takes.
-        if "bias" in arguments and (arguments["S"] == 1 or not arguments["bias"].endswith("S")):
-            arguments["forward_mode"] = False
 
     def check(shared):
         problem = problems.make(backend, **arguments)

@@ -377,8 +377,9 @@ def streaming_plan(
     if call.kind == "aux_grad" and variant.reproducible:
         raise KernelError(
             f"jax_gqa.{call.spec.function} cannot give the gradients of the arrays that score_mod "
-            "captures with reproducible=True, because a GPU sums them in no fixed order. Use "
-            "jax.lax.stop_gradient on those arrays, or drop the option"
+            "captures, or of a bias of one column beside it, with reproducible=True, because a GPU "
+            "sums them in no fixed order. Use jax.lax.stop_gradient on those arrays, or drop the "
+            "option"
         )
     if call.kind == "backward":
         attributes = choose("query_grad", variant, target).attributes()
