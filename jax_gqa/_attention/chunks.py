@@ -87,7 +87,7 @@ class _Chunks:
             spec: list[Any] = [jax.P.UNCONSTRAINED] * array.ndim
             spec[self.axis] = names
             sharding = jax.NamedSharding(mesh, jax.P(*spec))
-            return lax.with_sharding_constraint(jnp.broadcast_to(array, shape), sharding)
+            return meshes.constrained(jnp.broadcast_to(array, shape), sharding)
         split = meshes.split_of(array)
         split[self.axis] = names
         if shape == array.shape:

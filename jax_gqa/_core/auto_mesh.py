@@ -13,11 +13,11 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
 from jax_gqa._core import compat
-from jax_gqa._core.meshes import Axes, FreeAxes, Split, prime_factors, shards
+from jax_gqa._core.meshes import Axes, FreeAxes, Split, mesh_of, prime_factors, shards
 
 
-def _stated_shardings(operation: Any) -> Iterator[tuple[ir.Type, ir.Attribute]]:
-    """Those in what has been lowered so far."""
+def _stated_shardings(operation: Any, by_shard: bool) -> Iterator[tuple[ir.Type, ir.Attribute]]:
+    """Those in what has been lowered so far. With `by_shard`, also those inside a shard_map."""
     if operation.name == "sdy.sharding_constraint":
         yield operation.results[0].type, operation.attributes["sharding"]
     elif operation.name == "func.func" and "arg_attrs" in operation.attributes:
@@ -25,10 +25,10 @@ def _stated_shardings(operation: Any) -> Iterator[tuple[ir.Type, ir.Attribute]]:
         for array, attributes in zip(types, operation.attributes["arg_attrs"], strict=True):
             if "sdy.sharding" in attributes:
                 yield array, attributes["sdy.sharding"]
-    if operation.name != "sdy.manual_computation":  # its shapes are those of one shard
+    if by_shard or operation.name != "sdy.manual_computation":
         for block in (block for region in operation.regions for block in region):
             for inner in block:
-                yield from _stated_shardings(inner.operation)
+                yield from _stated_shardings(inner.operation, by_shard)
 
 
 class _Stated(NamedTuple):
@@ -40,13 +40,15 @@ class _Stated(NamedTuple):
     split: Split
 
 
+def _manual_axes(context: mlir.LoweringRuleContext) -> frozenset[Any]:
+    return getattr(context.module_context.axis_context, "manual_axes", frozenset())
+
+
 def _stated(context: mlir.LoweringRuleContext) -> list[_Stated]:
-    """Those with a NamedSharding. Inside a shard_map there are none."""
-    found: list[_Stated] = []
-    if hasattr(context.module_context.axis_context, "manual_axes"):
-        return found
+    """Those with a NamedSharding. Inside a shard_map, a shard's part of each."""
+    found, manual = [], _manual_axes(context)
     for array, attribute in (
-        x for op in compat.lowered_so_far(context) for x in _stated_shardings(op)
+        x for op in compat.lowered_so_far(context) for x in _stated_shardings(op, bool(manual))
     ):
         sharding = sdy.TensorShardingAttr(attribute)
         is_imported = isinstance(sharding.mesh_or_ref, ir.FlatSymbolRefAttr)  # from an export
@@ -61,7 +63,10 @@ def _stated(context: mlir.LoweringRuleContext) -> list[_Stated]:
             ]
             named = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
             is_integer = isinstance(array.element_type, ir.IntegerType)
-            found.append(_Stated(array.shape, is_integer, named, split))
+            parts = (shards(named, [x for x in names if x in manual]) for names in split)
+            shape = [size // count for size, count in zip(array.shape, parts, strict=True)]
+            free = [tuple(x for x in names if x not in manual) for names in split]
+            found.append(_Stated(shape, is_integer, named, free))
     return found
 
 
@@ -85,6 +90,8 @@ def batch_split(
     would cost communication, and change no result.
     """
     split: Split = [()] * len(batch)
+    if _manual_axes(context):
+        return split, FreeAxes.of(context)
     stated = _stated(context) if len(batch) > bool(last) else []
     first = _agreed(
         (x for x in stated if x.shape[:1] == [batch[0]] and x.shape[:2] not in weights), 0
@@ -114,6 +121,7 @@ def sequence_split(
     tokens = [x for x in stated if x.shape[: len(rows)] == [*rows]]
     queries = [x for x in tokens if x.shape[len(rows) :] == [heads[0], head_dim]]
     taken = {name for x in queries for name in x.split[-2]}
+    taken |= {*mesh_of(context.avals_in).explicit_axes}  # whose splits the query's type has shown
     taken |= {name for x in tokens for name in sum(x.split[:axis], ())}
     if any(any(x.split) for x in queries):
         found = _agreed(queries, axis)

@@ -178,6 +178,16 @@ def backward_only(array: jax.Array) -> jax.Array:
     return _one_way.bind(array, direction=_BACKWARD)
 
 
+_off_the_mesh = Primitive("jax_gqa_off_the_mesh")
+_off_the_mesh.def_abstract_eval(bare)
+mlir.register_lowering(_off_the_mesh, lambda _, value: [value])
+
+
+def constrained(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """For lowering rules. Its type names no mesh, which could differ from that of a user's code."""
+    return _off_the_mesh.bind(lax.with_sharding_constraint(array, sharding))
+
+
 def prime_factors(number: int) -> list[int]:
     smallest = next((n for n in range(2, number + 1) if number % n == 0), None)
     return [] if smallest is None else [smallest, *prime_factors(number // smallest)]

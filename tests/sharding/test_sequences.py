@@ -20,7 +20,16 @@ from support.attention.problems import (
 )
 from support.compiled_hlo import gathered_shapes, kernel_calls
 from support.processes import in_two_processes
-from support.sharded import AUTO, EXPLICIT, mesh_of, on_both_meshes, placed, run, step_of
+from support.sharded import (
+    AUTO,
+    EXPLICIT,
+    mapped_step,
+    mesh_of,
+    on_both_meshes,
+    placed,
+    run,
+    step_of,
+)
 
 import jax_gqa
 
@@ -46,10 +55,10 @@ def specs_of(problem, tokens="tokens"):
     return specs
 
 
-def run_in_chunks(problem, mesh, tokens="tokens"):
+def run_in_chunks(problem, mesh, tokens="tokens", step=None):
     """Returns the compiled program, after checking that it never holds all of the queries."""
     specs = specs_of(problem, tokens)
-    results, text = run(problem, mesh, **specs)
+    results, text = run(problem, mesh, step, **specs)
     sharding = NamedSharding(mesh, specs["query"])
     for name in ("output", "query_grad"):
         assert results[name].sharding.is_equivalent_to(sharding, 4)
@@ -118,7 +127,14 @@ def test_an_auto_mesh_keeps_its_other_splits_with_nothing_shared(shape, heads):
     run_in_chunks(problem_of(N=8, K=heads, is_causal=True), mesh_of(shape, AUTO, AXES))
 
 
-def test_a_fallback_takes_chunks_too():
+@pytest.mark.parametrize(("manual", "bias"), [(("batch",), "11TS"), (("batch", "head"), None)])
+def test_an_auto_sequence_inside_a_partly_manual_shard_map(manual, bias):
+    problem, mesh = problem_of(bias=bias, is_causal=True, **DROPOUT), mesh_of((2, 2, 2), AUTO, AXES)
+    run_in_chunks(problem, mesh, step=mapped_step(problem, mesh, manual))
+
+
+@pytest.mark.parametrize("others", [AUTO, EXPLICIT], ids=["auto", "mixed"])
+def test_a_fallback_takes_chunks_too(others):
     def functions():
         return {"score_mod": lambda x, *_: jax.numpy.sort(jax.numpy.stack([x, 2 * x]))[0]}
 
@@ -127,7 +143,7 @@ def test_a_fallback_takes_chunks_too():
         transform=lambda _: functools.partial(problem.attend, implementation=None)
     )
     with pytest.warns(jax_gqa.FallbackWarning, match="sort"):
-        run(problem, mesh_of((1, 4, 1), AUTO, AXES), **specs_of(problem))
+        run(problem, mesh_of((1, 4, 1), (others, AUTO, others), AXES), **specs_of(problem))
 
 
 def test_second_derivatives_on_an_explicit_mesh_that_is_not_set():
