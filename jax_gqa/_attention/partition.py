@@ -169,7 +169,7 @@ class Partition:
 
         sides = (operands, self.results.named())
         rule = " -> ".join(", ".join(factors(n, x.ndim) for n, x in s.items()) for s in sides)
-        return {"sharding_rule": rule, "need_replication_factors": tuple(whole)}
+        return {"sharding_rule": f"places, {rule}", "need_replication_factors": tuple(whole)}
 
     def _chosen_split(self, operands: Arrays, free: meshes.FreeAxes) -> tuple[Any, Any, Names]:
         """(the grid, the query's split, that of k's heads), from the shardings that XLA chose."""
@@ -194,20 +194,26 @@ class Partition:
             arrays = {**arrays, **_head_tables(arrays["query"], arrays["key"])}
             group = math.prod(self._heads[-2:]) // kv_heads
             kernel = functools.partial(_on_held_kv_heads, kernel, group)
-        names = list(arrays)
+        names, x64 = list(arrays), jax.enable_x64.value  # XLA's thread lacks this one's settings
 
-        def flat(function: Kernel, *leaves: jax.Array) -> list[jax.Array]:
-            with meshes.no_mesh():
+        def flat(function: Kernel, leaves: Sequence[jax.Array]) -> list[jax.Array]:
+            with meshes.no_mesh(), jax.enable_x64(x64):
                 return [*map(function(dict(zip(names, leaves, strict=True))).__getitem__, results)]
 
         def partition(_mesh: Any, operands: Sequence[Any], _results: Any) -> tuple[Any, ...]:
-            named = dict(zip(names, operands, strict=True))
+            named = dict(zip(names, operands[1:], strict=True))
             grid, split, kv_split = self._chosen_split(named, free)
-            local, *specs = self._on_shards(kernel, names, split, kv_split, grid.psum)
-            given, out = ([NamedSharding(grid.mesh, x) for x in side.values()] for side in specs)
-            return free.mesh, functools.partial(flat, local), out, tuple(given)
+            with_psum = functools.partial(self._on_shards, kernel, names, split, kv_split)
 
-        wrapped = custom_partitioning(lambda *leaves: flat(kernel, *leaves))
+            def local(place: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+                return flat(with_psum(functools.partial(grid.psum, place))[0], leaves)
+
+            _, *specs = with_psum(None)
+            given, out = ([NamedSharding(grid.mesh, x) for x in side.values()] for side in specs)
+            of_places = NamedSharding(grid.mesh, PartitionSpec(grid.mesh.axis_names))
+            return free.mesh, local, out, (of_places, *given)
+
+        wrapped = custom_partitioning(lambda _, *leaves: flat(kernel, leaves))
         wrapped.def_partition(
             partition,
             infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
@@ -219,7 +225,7 @@ class Partition:
 
         def tagged(*leaves: jax.Array) -> list[jax.Array]:
             with set_xla_metadata(jax_gqa_call=f"sha256:{digest}"):
-                return wrapped(*leaves)
+                return wrapped(jnp.arange(free.devices, dtype=jnp.int32), *leaves)
 
         emitted = compat.with_devices(tagged, [*arrays.values()], [*results.values()])
         return dict(zip(results, emitted, strict=True))

@@ -189,10 +189,18 @@ class Grid:
     def shards(self) -> int:
         return shards(self.mesh, sum(self.split, ()))
 
-    def psum(self, array: jax.Array, names: tuple[str, ...]) -> jax.Array:
-        """Sums over these axes of the grid, in a function whose axes are those of `free.mesh`."""
+    def psum(self, place: jax.Array, array: jax.Array, names: tuple[str, ...]) -> jax.Array:
+        """Sums over these axes of the grid, in a function whose axes are those of `free.mesh`.
+
+        `place` [1] is this device's in the grid. Inside a shard_map XLA renumbers the devices for
+        the callback, but not for its collectives. So there all devices sum a slot for each group.
+        """
         summed = [self.mesh.axis_names.index(name) for name in names]
         positions = np.arange(self.mesh.size).reshape(self.mesh.axis_sizes)
         groups = np.moveaxis(positions, summed, range(-len(summed), 0))
-        members = groups.reshape(-1, shards(self.mesh, names)).tolist()
-        return lax.psum(array, self.free.names, axis_index_groups=members)
+        members = groups.reshape(-1, shards(self.mesh, names))
+        if self.free.devices == self.free.mesh.size:
+            return lax.psum(array, self.free.names, axis_index_groups=members.tolist())
+        own = lax.argmax((members.astype(np.int32) == place[0]).any(axis=1), 0, np.int32)
+        slots = lax.full((len(members), *array.shape), 0, array.dtype).at[own].set(array)
+        return lax.psum(slots, self.free.names)[own]

@@ -156,6 +156,17 @@ def test_an_uneven_split_of_groups_in_a_partly_manual_shard_map():
     assert_local(text, query=(2, 3, 1), key=(2, 3))
 
 
+def test_the_right_devices_sum_a_gradient_beside_a_manual_axis_and_an_idle_one():
+    problem, mesh = small(N=2, K=1), mesh_of((2, 2, 2), AUTO, ("batch", "idle", "head"))
+    _, text = run(problem, mesh, mapped_step(problem, mesh, ("batch",)))
+    assert_local(text, query=(2, 1, 1))
+
+
+def test_float64_in_a_context_reaches_the_callback():
+    with jax.enable_x64():
+        run(small(backends.CPU_FLOAT64, N=12, K=3), mesh_of((2, 4), AUTO))
+
+
 def test_an_uneven_split_of_groups_beside_an_explicit_batch():
     problem = small(N=12, K=3, bias="1NTS")
     _, text = run(problem, mesh_of((2, 4), (EXPLICIT, AUTO)))
