@@ -6,6 +6,7 @@ Shapes are aligned at their last axes, as in NumPy, so a broadcast that keeps to
 import contextlib
 import dataclasses
 import enum
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_gqa._codegen import emitting, number_types
 from jax_gqa._codegen.program import FLOAT32, Builder, Custom, Node, Program, is_float
@@ -370,14 +371,47 @@ def compute(
     for step in leading_to(wanted, steps):
         # Inside shard_map, what is given may vary over other mesh axes than what was traced.
         inputs = meshes.vary_alike([arrays.get(value, value.known) for value in step.inputs])
+        as_traced = [value.aval.manual_axis_type.varying for value in step.inputs]
         if step.operation == "pvary":
             manual = jax.sharding.get_abstract_mesh().manual_axes
             axes = {*step.equation.params["axes"]}.intersection(manual) - meshes.varying(inputs[0])
             results = [lax.pcast(inputs[0], tuple(sorted(axes)), to="varying")]
-        else:
+        elif [*map(meshes.varying, inputs)] == as_traced:
             results = step.bind(*inputs)
+        else:
+            results = _retraced(step, jax.typeof(inputs[0]))(*inputs)
         arrays.update(zip(step.outputs, results, strict=True))
     return [arrays.get(value, value.known) for value in wanted]
+
+
+def _replay(jaxpr: Any, *arrays: Any) -> list[jax.Array]:
+    values = [Value(aval) for aval in jaxpr.in_avals]
+    found = compute(*flatten(jaxpr, values, True), dict(zip(values, arrays, strict=True)))
+    return [meshes.vary_as(x, arrays) for x in found]
+
+
+def _retraced(step: Step, like: ShapedArray) -> Callable[..., Any]:
+    """The step for inputs that all vary as `like` does, as must those of its inner functions."""
+
+    def again(parameter: Any) -> Any:
+        if type(parameter) is tuple:
+            return tuple(map(again, parameter))
+        if not isinstance(parameter, ClosedJaxpr):
+            return parameter
+        types = (meshes.typed_like(like, x.shape, x.dtype, 0) for x in parameter.in_avals)
+        return jax.make_jaxpr(functools.partial(_replay, parameter))(*types)
+
+    def jvp(inputs: Any, tangents: Any) -> Any:
+        floats = (t for x, t in zip(inputs, tangents, strict=True) if is_float(x.dtype))
+        outputs = _replay(_trace_rule(step, ())[0], *inputs, *floats)
+        return outputs[: len(step.outputs)], outputs[len(step.outputs) :]
+
+    if step.operation == "custom_jvp_call":
+        function = jax.custom_jvp(lambda *inputs: _replay(_callee(step.equation), *inputs))
+        function.defjvp(jvp)
+        return function
+    parameters = {name: again(x) for name, x in step.equation.params.items()}
+    return step._replace(equation=step.equation.replace(params=parameters)).bind
 
 
 def _name_of(steps: Iterable[tuple[str, str]], first: np.dtype, result: np.dtype) -> str:

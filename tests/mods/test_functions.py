@@ -194,6 +194,33 @@ def test_a_branch_copies_no_array_and_gives_no_gradient_unless_taken(is_compiled
     np.testing.assert_allclose([value, *gradient[:4]], [1, 1, 1, 0.25, 0], rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::jax_gqa.FallbackWarning")
+@pytest.mark.parametrize(
+    ("compiles", "implementation"), [(True, "native"), (False, None), (False, "xla")]
+)
+def test_inner_functions_inside_shard_map(compiles, implementation):
+    """Their inputs vary over other mesh axes than when they were traced."""
+
+    def attend(tokens, offset, gains, shared):
+        def score_mod(score, b, h, i, j):
+            x = jax.nn.softplus(shared * (i - j if compiles else score * gains[b]))
+            x = jax.lax.cond(x > 1, lambda: x / 2, lambda: x + shared)
+            return score + jax.lax.fori_loop(0, 2, lambda _, x: jnp.sin(x) + 1, x)
+
+        options = {"score_mod": score_mod, "query_offset": offset, "implementation": implementation}
+        return jax_gqa.attention(tokens, tokens, tokens, **options)
+
+    def gradients(function):
+        tokens = np.random.default_rng(0).standard_normal((2, 6, 1, 4), np.float32)
+        grad = jax.grad(lambda *x: jnp.sin(function(*x)).sum(), (0, 2, 3))
+        return jax.device_get(jax.jit(grad)(tokens, np.int32([0, 3]), np.float32([1, 2]), 0.3))
+
+    mesh, split = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("x",)), jax.P("x")
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=(*[split] * 3, jax.P()), out_specs=split)
+    for found, wanted in zip(gradients(mapped), gradients(attend), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
 def test_plain_jax_runs_a_high_level_primitive():
     def mask_mod(b, h, i, j):
         return jnp.searchsorted(jnp.arange(40), i ^ j) == 0
