@@ -146,6 +146,20 @@ def test_the_transpose_of_mapped_tangents_sums_over_a_shared_one():
     )
 
 
+@pytest.mark.filterwarnings("ignore::jax_gqa.FallbackWarning")
+def test_jacfwd_by_a_bias_and_a_captured_array():
+    """It maps their tangents, and not them."""
+    tokens, bias = np.random.default_rng(0).standard_normal((2, 3, 2, 3), np.float32)
+
+    def attend(bias, gains):
+        options = {"score_mod": lambda score, b, h, i, j: score * gains[h], "forward_mode": True}
+        return jax_gqa.attention(tokens, tokens, tokens, bias[:, 0], **options)
+
+    by = (backends.CPU.jit(x(attend, (0, 1))) for x in (jax.jacfwd, jax.jacrev))
+    for forward, reverse in zip(*(x(bias, np.float32([0.5, 2])) for x in by), strict=True):
+        np.testing.assert_allclose(forward, reverse, atol=1e-5)
+
+
 def test_the_tangent_of_a_captured_array_says_that_it_takes_plain_jax():
     tokens = np.random.default_rng(0).standard_normal((20, 2, 4), np.float32)
 

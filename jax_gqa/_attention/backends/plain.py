@@ -268,7 +268,10 @@ def tangent(saved: TangentInputs, spec: Spec) -> Tangents:
         outputs = forward(inputs.replace(**arrays), spec)
         return Tangents(output_tangent=outputs.output, lse_tangent=outputs.log_sum)
 
-    return jax.jvp(results, ({name: given[name] for name in moving},), (moving,))[1]
+    at = {}
+    for name, x in moving.items():  # vmap may have mapped only one of a bias and its tangent
+        at[name], moving[name] = jnp.broadcast_arrays(given[name], x)
+    return jax.jvp(results, (at,), (moving,))[1]
 
 
 def delta_of(saved: Cotangents) -> Array:
