@@ -160,7 +160,8 @@ def _global_head_index(
         return shard * xp.asarray(size, np.uint32) + xp.arange(size, dtype=np.uint32).reshape(shape)
 
     all_heads = xp.asarray(head_shards * math.prod(heads[-2:]), np.uint32)
-    return count(batch_shard, (*heads[:-2], 1, 1)) * all_heads + count(head_shard, heads[-2:])
+    of_head = count(head_shard, (*[1] * len(heads[:-2]), *heads[-2:]))
+    return count(batch_shard, (*heads[:-2], 1, 1)) * all_heads + of_head
 
 
 def make_stream(

@@ -46,7 +46,9 @@ def test_batch_and_heads_mapped(backend, map_over):
     if map_over is jax.pmap:
         mapped = mapped.lower(*shards).compile()
         assert_local(mapped.as_text(), query=(4, 2, 1, 2))
-    assert_accurate(problem, jax.tree.map(joined, mapped(*shards)))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        results = mapped(*shards)
+    assert_accurate(problem, jax.tree.map(joined, results))
 
 
 @on_kernels
