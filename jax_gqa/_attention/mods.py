@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
 
 from jax_gqa._attention.spec import Sizes
 from jax_gqa._codegen import mod as codegen
@@ -56,7 +57,7 @@ def _jaxpr(name: str, function: Any, dtype: np.dtype) -> Any:
         raise TypeError(f"{name} branches on a traced value. {advice}") from error
     except Exception as error:
         error.add_note(f"jax_gqa called {name}{_SIGNATURES[name]} on scalars.")
-        if "shard" in str(error).lower():  # its type differs between releases
+        if "shard" in str(error).lower().replace("shard_map", ""):  # releases differ in its type
             error.add_note(
                 "On an Explicit mesh JAX indexes no sharded axis. Let the function use "
                 "jax.sharding.reshard(array, jax.P()), or make the call inside a shard_map."
@@ -84,6 +85,16 @@ def _first_query(offset: AnyArray, queries: Any) -> jax.Array:
     return meshes.replicated(first)
 
 
+def _to_look_up(array: Any, first_axis: int = 0) -> Any:
+    """Inside a partly manual shard_map XLA may abort on a lookup along a sharded Auto axis, so
+    there the array is made whole from that axis on.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (mesh.manual_axes and mesh.auto_axes):
+        return array
+    return lax.with_sharding_constraint(array, jax.P(*[jax.P.UNCONSTRAINED] * first_axis))
+
+
 def traced(
     name: str, function: Any, sizes: Sizes, offset: AnyArray, dtype: np.dtype
 ) -> tuple[Mod | None, tuple[jax.Array, ...]]:
@@ -106,6 +117,7 @@ def traced(
 
     counts = math.prod(sizes.batch), sizes.heads, sizes.queries, sizes.keys
     grid = Grid(*counts, first.ravel() if first.ndim else first)
+    jaxpr = ClosedJaxpr(jaxpr.jaxpr, [*map(_to_look_up, jaxpr.consts)])
     with jax.debug_nans(False), jax.debug_infs(False):  # an entry that is never read may be either
         mod, arrays = codegen.read(jaxpr, grid, name)
         return mod, tuple(map(grouped, arrays))
@@ -136,6 +148,7 @@ def applied(
         aux, scores, i, j = _at_visible_scores(visible, aux, scores, i, j)
     if any(meshes.split_of(scores)):  # JAX types a lookup only if its array is sharded as its index
         aux = [_on_each_shard(x, scores) for x in aux]
+    aux = [_to_look_up(x, x.ndim - 1) for x in aux]
     whole = [lax.expand_dims(x, range(x.ndim - 1, scores.ndim)) for x in aux]
     at = functools.partial(mod.at, queries=queries)
     return codegen.mapped(at, scores.ndim, scores, visible, i, j, *whole)

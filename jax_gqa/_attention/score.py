@@ -124,7 +124,8 @@ def sink_for_empty_rows(lse: jax.Array, options: Options) -> jax.Array:
     if options.sinks is None:
         return lse
     sinks, real = options.sinks[..., None], mask.real_tokens(options, lse.shape[-1])[..., None, :]
-    return jnp.where(lse == -jnp.inf, jnp.where(real, sinks, jax.lax.stop_gradient(sinks)), lse)
+    is_empty = lse == -jnp.inf  # which also gives `real` the split of the sequence
+    return jnp.where(is_empty, jnp.where(is_empty & real, sinks, jax.lax.stop_gradient(sinks)), lse)
 
 
 def sink_terms(sinks: jax.Array, rows: Statistics, delta: Any) -> jax.Array:

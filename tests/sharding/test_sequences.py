@@ -133,6 +133,18 @@ def test_an_auto_sequence_inside_a_partly_manual_shard_map(manual, bias):
     run_in_chunks(problem, mesh, step=mapped_step(problem, mesh, manual))
 
 
+@backends.only(backends.PLAIN, backends.CPU)
+def test_a_function_looks_up_a_sharded_array_inside_a_partly_manual_shard_map(backend):
+    model = models.Model(lambda: {"score_mod": lambda score, *_: jax.numpy.tanh(score)}, {})
+    problem, mesh = problem_of(backend, bias="1NT1", model=model), mesh_of((2, 2, 2), AUTO, AXES)
+    run(problem, mesh, mapped_step(problem, mesh, ("batch",)), **specs_of(problem))
+
+
+def test_the_log_sum_exp_with_sinks_on_an_explicit_sequence():
+    problem = problem_of(sinks=True, return_residual=True, is_causal=True, query_offset=-9)
+    run_in_chunks(problem, mesh_of((1, 2, 1), EXPLICIT, AXES))
+
+
 @pytest.mark.parametrize("others", [AUTO, EXPLICIT], ids=["auto", "mixed"])
 def test_a_fallback_takes_chunks_too(others):
     def functions():
