@@ -85,14 +85,12 @@ def _first_query(offset: AnyArray, queries: Any) -> jax.Array:
     return meshes.replicated(first)
 
 
-def _to_look_up(array: Any, first_axis: int = 0) -> Any:
-    """Inside a partly manual shard_map XLA may abort on a lookup along a sharded Auto axis, so
-    there the array is made whole from that axis on.
-    """
+def _whole_if_partly_manual(arrays: Sequence[Any]) -> Sequence[Any]:
+    """Inside such a shard_map, XLA may abort on a lookup or its transpose that Auto axes shard."""
     mesh = jax.sharding.get_abstract_mesh()
     if not (mesh.manual_axes and mesh.auto_axes):
-        return array
-    return lax.with_sharding_constraint(array, jax.P(*[jax.P.UNCONSTRAINED] * first_axis))
+        return arrays
+    return lax.with_sharding_constraint(arrays, jax.P())
 
 
 def traced(
@@ -117,10 +115,10 @@ def traced(
 
     counts = math.prod(sizes.batch), sizes.heads, sizes.queries, sizes.keys
     grid = Grid(*counts, first.ravel() if first.ndim else first)
-    jaxpr = ClosedJaxpr(jaxpr.jaxpr, [*map(_to_look_up, jaxpr.consts)])
+    jaxpr = ClosedJaxpr(jaxpr.jaxpr, _whole_if_partly_manual(jaxpr.consts))
     with jax.debug_nans(False), jax.debug_infs(False):  # an entry that is never read may be either
         mod, arrays = codegen.read(jaxpr, grid, name)
-        return mod, tuple(map(grouped, arrays))
+        return mod, tuple(map(grouped, _whole_if_partly_manual(arrays)))
 
 
 def after_row_bias(score_mod: ScoreMod, bias: jax.Array, sizes: Sizes, offset: AnyArray) -> Any:
@@ -148,7 +146,7 @@ def applied(
         aux, scores, i, j = _at_visible_scores(visible, aux, scores, i, j)
     if any(meshes.split_of(scores)):  # JAX types a lookup only if its array is sharded as its index
         aux = [_on_each_shard(x, scores) for x in aux]
-    aux = [_to_look_up(x, x.ndim - 1) for x in aux]
+    aux = _whole_if_partly_manual(aux)
     whole = [lax.expand_dims(x, range(x.ndim - 1, scores.ndim)) for x in aux]
     at = functools.partial(mod.at, queries=queries)
     return codegen.mapped(at, scores.ndim, scores, visible, i, j, *whole)

@@ -133,10 +133,9 @@ def test_an_auto_sequence_inside_a_partly_manual_shard_map(manual, bias):
     run_in_chunks(problem, mesh, step=mapped_step(problem, mesh, manual))
 
 
-@backends.only(backends.PLAIN, backends.CPU)
-def test_a_function_looks_up_a_sharded_array_inside_a_partly_manual_shard_map(backend):
+def test_a_function_looks_up_a_sharded_array_inside_a_partly_manual_shard_map():
     model = models.Model(lambda: {"score_mod": lambda score, *_: jax.numpy.tanh(score)}, {})
-    problem, mesh = problem_of(backend, bias="1NT1", model=model), mesh_of((2, 2, 2), AUTO, AXES)
+    problem, mesh = problem_of(bias="1NT1", model=model), mesh_of((2, 2, 2), AUTO, AXES)
     run(problem, mesh, mapped_step(problem, mesh, ("batch",)), **specs_of(problem))
 
 
