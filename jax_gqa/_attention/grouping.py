@@ -81,7 +81,10 @@ def grouped(inputs: In, copies: int = 1) -> In:
             return jnp.broadcast_to(array, (*batch, kv_heads, *rest))
         if declared.broadcast and rest[0] == 1:
             return array
-        return array.reshape(*batch, kv_heads, rest[0] // kv_heads, *rest[1:])
+        shape = (*batch, kv_heads, rest[0] // kv_heads, *rest[1:])
+        split, mesh = meshes.split_of(array), jax.typeof(array).sharding.mesh
+        sharding = meshes.sharding_of(mesh, split) if any(split) else None
+        return array.reshape(shape, out_sharding=sharding)
 
     return inputs.map(group) if is_ungrouped(inputs) else inputs
 

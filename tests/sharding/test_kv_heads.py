@@ -173,6 +173,14 @@ def test_an_uneven_split_of_groups_beside_an_explicit_batch():
     assert_local(text, query=(2, 3, 1), key=(2, 3))
 
 
+def test_second_derivatives_of_such_groups_beside_an_explicit_batch():
+    sharding = NamedSharding(mesh_of((2, 2), (EXPLICIT, AUTO)), P("batch"))
+    query = jax.ShapeDtypeStruct((2, 10, 6, 4), np.float32, sharding=sharding)
+    gradient = jax.grad(lambda x: (jax_gqa.attention(x, x[:, :, :2], x[:, :, :2]) ** 2).sum())
+    traced = jax.jit(jax.grad(lambda x: gradient(x).sum())).trace(query)
+    assert traced.jaxpr.out_avals[0].sharding.spec[0] == "batch"
+
+
 def compile_plain(mesh_shape):
     """Returns q, k and v of 12 and 3 heads, and the program that attends on them."""
     rng = np.random.default_rng(0)
