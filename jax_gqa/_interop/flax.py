@@ -1,6 +1,7 @@
 """`jax_gqa.flax_attention` and `flax_attention_with`. They import nothing from Flax."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +49,7 @@ def _position_of_lone_query(mask: Any, lengths: Any, sizes: Sizes) -> ArrayLike:
     return jnp.broadcast_to(jnp.where(shown, positions, 0).max(axis=-1), sizes.batch)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def _softmax_of_scores(inputs: Inputs, spec: Spec) -> Results:
     """The output is [..., K, G, T, S], in at least float32."""
     queries, keys = inputs.query.shape[-2], inputs.key.shape[-2]
@@ -78,7 +80,7 @@ def _attention_weights(*arrays: Any, **options: Any) -> jax.Array:
     query, key = group_heads(tokens[0], sizes.kv_heads), tokens[1].swapaxes(-3, -2)
     over = sharding.sequence_axes(query)
     inputs = Inputs.of(sharding.align_options(tables, key, over), query=query, key=key, value=key)
-    with meshes.in_mesh_of(query):
+    with meshes.in_mesh_of(query), jax.disable_jit(False):  # as in `attention`
         if over and query.size:
             results = chunks.run(_softmax_of_scores, inputs, spec, over)
         else:
@@ -174,7 +176,7 @@ def flax_attention(
 
 def _has_zero_rate(options: dict[str, Any]) -> bool:
     """A traced rate may be anything."""
-    rate = options.get("dropout_rate")
+    rate = arguments.known_number(options.get("dropout_rate"))
     return not isinstance(rate, jax.core.Tracer) and rate == 0
 
 

@@ -1,6 +1,7 @@
 """Under jax.debug_nans and jax.debug_infs, valid input passes and a real NaN or inf raises."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +54,13 @@ def test_a_row_that_sees_no_key_is_no_inf(attend, options, transform):
 def test_no_keys_are_no_inf():
     with jax.debug_infs(True):
         assert not jax_gqa.attention(X, X[:, :0], X[:, :0]).any()
+
+
+def test_hidden_scores_of_sown_weights_are_no_inf():
+    module = mock.Mock()
+    with jax.debug_infs(True):
+        jax_gqa.flax_attention(X, X, X, is_causal=True, module=module)
+    np.testing.assert_allclose(module.sow.call_args.args[-1].sum(-1), 1, rtol=1e-5)
 
 
 def cached(x):

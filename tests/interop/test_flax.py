@@ -204,6 +204,7 @@ def test_a_bound_rate_may_be_traced():
 
     expected = jax_gqa.flax_attention(x, x, x, dropout_rate=0.5, dropout_rng=key)
     assert_close(CPU.jit(attend)(0.5, dropout_rate=0.1), expected)
+    assert_close(CPU.jit(functools.partial(attend, jnp.float32(0.5)))(), expected)
     evaluate = functools.partial(attend, deterministic=True)
     assert jax.eval_shape(evaluate, 0.5, dropout_rate=0.1).shape == x.shape
     with pytest.raises(ValueError, match="Set dropout_rate on the module"):
