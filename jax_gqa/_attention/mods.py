@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
 
 from jax_gqa._attention.spec import Sizes
 from jax_gqa._codegen import mod as codegen
@@ -56,7 +57,7 @@ def _jaxpr(name: str, function: Any, dtype: np.dtype) -> Any:
         raise TypeError(f"{name} branches on a traced value. {advice}") from error
     except Exception as error:
         error.add_note(f"jax_gqa called {name}{_SIGNATURES[name]} on scalars.")
-        if "shard" in str(error).lower():  # its type differs between releases
+        if "shard" in str(error).lower().replace("shard_map", ""):  # releases differ in its type
             error.add_note(
                 "On an Explicit mesh JAX indexes no sharded axis. Let the function use "
                 "jax.sharding.reshard(array, jax.P()), or make the call inside a shard_map."
@@ -84,6 +85,14 @@ def _first_query(offset: AnyArray, queries: Any) -> jax.Array:
     return meshes.replicated(first)
 
 
+def _whole_if_partly_manual(arrays: Sequence[Any]) -> Sequence[Any]:
+    """Inside such a shard_map, XLA may abort on a lookup or its transpose that Auto axes shard."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (mesh.manual_axes and mesh.auto_axes):
+        return arrays
+    return lax.with_sharding_constraint(arrays, jax.P())
+
+
 def traced(
     name: str, function: Any, sizes: Sizes, offset: AnyArray, dtype: np.dtype
 ) -> tuple[Mod | None, tuple[jax.Array, ...]]:
@@ -106,9 +115,10 @@ def traced(
 
     counts = math.prod(sizes.batch), sizes.heads, sizes.queries, sizes.keys
     grid = Grid(*counts, first.ravel() if first.ndim else first)
+    jaxpr = ClosedJaxpr(jaxpr.jaxpr, _whole_if_partly_manual(jaxpr.consts))
     with jax.debug_nans(False), jax.debug_infs(False):  # an entry that is never read may be either
         mod, arrays = codegen.read(jaxpr, grid, name)
-        return mod, tuple(map(grouped, arrays))
+        return mod, tuple(map(grouped, _whole_if_partly_manual(arrays)))
 
 
 def after_row_bias(score_mod: ScoreMod, bias: jax.Array, sizes: Sizes, offset: AnyArray) -> Any:
@@ -136,6 +146,7 @@ def applied(
         aux, scores, i, j = _at_visible_scores(visible, aux, scores, i, j)
     if any(meshes.split_of(scores)):  # JAX types a lookup only if its array is sharded as its index
         aux = [_on_each_shard(x, scores) for x in aux]
+    aux = _whole_if_partly_manual(aux)
     whole = [lax.expand_dims(x, range(x.ndim - 1, scores.ndim)) for x in aux]
     at = functools.partial(mod.at, queries=queries)
     return codegen.mapped(at, scores.ndim, scores, visible, i, j, *whole)
