@@ -151,6 +151,9 @@ class Partition:
         if context.for_export:
             warn(f"{cause}, may gather its inputs onto every device when exported")
             return direct
+        if free.devices < free.mesh.size and not jax.config.values["jax_use_shardy_partitioner"]:
+            warn(f"{cause}, may gather its inputs inside a shard_map while Shardy is off")
+            return direct  # GSPMD aborts on a callback there
         if auto_mesh.callbacks_miss_the_cache():
             option = "jax_remove_custom_partitioning_ptr_from_cache_key"
             warn(f"{cause}, misses the persistent compilation cache unless {option} is set")
@@ -194,7 +197,7 @@ class Partition:
             arrays = {**arrays, **_head_tables(arrays["query"], arrays["key"])}
             group = math.prod(self._heads[-2:]) // kv_heads
             kernel = functools.partial(_on_held_kv_heads, kernel, group)
-        names, x64 = list(arrays), jax.enable_x64.value  # XLA's thread lacks this one's settings
+        names, x64 = list(arrays), jax.config.jax_enable_x64  # which XLA's thread would not see
 
         def flat(function: Kernel, leaves: Sequence[jax.Array]) -> list[jax.Array]:
             with meshes.no_mesh(), jax.enable_x64(x64):

@@ -156,6 +156,16 @@ def test_an_uneven_split_of_groups_in_a_partly_manual_shard_map():
     assert_local(text, query=(2, 3, 1), key=(2, 3))
 
 
+def test_the_same_with_shardy_off_warns_and_does_not_abort():
+    problem, mesh = small(N=12, K=3, bias="1NTS"), mesh_of((2, 4), AUTO)
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        with pytest.warns(jax_gqa.ShardingWarning, match="while Shardy is off"):
+            run(problem, mesh, mapped_step(problem, mesh, ("batch",)))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+
+
 def test_the_right_devices_sum_a_gradient_beside_a_manual_axis_and_an_idle_one():
     problem, mesh = small(N=2, K=1), mesh_of((2, 2, 2), AUTO, ("batch", "idle", "head"))
     _, text = run(problem, mesh, mapped_step(problem, mesh, ("batch",)))
