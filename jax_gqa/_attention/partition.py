@@ -197,7 +197,8 @@ class Partition:
             arrays = {**arrays, **_head_tables(arrays["query"], arrays["key"])}
             group = math.prod(self._heads[-2:]) // kv_heads
             kernel = functools.partial(_on_held_kv_heads, kernel, group)
-        names, x64 = list(arrays), jax.config.jax_enable_x64  # which XLA's thread would not see
+        names = list(arrays)
+        x64 = jax.config.values["jax_enable_x64"]  # XLA's thread lacks this one's settings
 
         def flat(function: Kernel, leaves: Sequence[jax.Array]) -> list[jax.Array]:
             with meshes.no_mesh(), jax.enable_x64(x64):
