@@ -17,6 +17,11 @@ from jax_gqa._attention.backends import short, sm90
 _MOST_SCORES = 2_000_000  # the reference takes about a second for these
 
 
+def _lacks_shared_memory(backend):
+    """For the derivatives of wide heads: gradients above 384, and tangents above 192."""
+    return os.environ.get("JAX_GQA_TARGET") in ("gfx90a", "gfx942") and backend.dtype == np.float32
+
+
 def _sizes(dice, backend, widest):
     program = dice.program
     heads, kv_heads = dice.heads()
@@ -29,10 +34,7 @@ def _sizes(dice, backend, widest):
         batch, queries, keys = -(-140 // heads), program.length(129), program.length(65)
     if batch * heads * queries * keys > _MOST_SCORES:
         batch, heads = 2, min(heads, 2 * kv_heads)
-    # Their shared memory is too small for the derivatives of the widest float32 heads.
-    is_small = os.environ.get("JAX_GQA_TARGET") in ("gfx90a", "gfx942")
-    wide = not (is_small and backend.dtype == np.float32)
-    head_dim, value_dim = dice.head_sizes(wide=wide, widest=widest)
+    head_dim, value_dim = dice.head_sizes(wide=not _lacks_shared_memory(backend), widest=widest)
     return dict(B=batch, T=queries, S=keys, N=heads, K=kv_heads, D=head_dim, Dv=value_dim)
 
 
@@ -104,6 +106,8 @@ def draw(dice, backend, widest=512, few_keys=False):
     arguments["return_residual"] = dice.program.one_in(2)
     arguments["return_max_logit"] = dice.variant.one_in(3)
     arguments["forward_mode"] = dice.variant.one_in(3)
+    if _lacks_shared_memory(backend) and max(arguments["D"], arguments["Dv"]) > 192:
+        arguments["forward_mode"] = False
     extreme = scores.draw_extreme(dice.values, arguments)
     # No kernel takes a score_mod in float64, or gives its arrays' gradients reproducibly on a GPU.
     if dice.variant.one_in(4) and backend.dtype != np.float64 and not arguments["reproducible"]:
