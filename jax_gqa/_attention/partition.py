@@ -151,7 +151,7 @@ class Partition:
         if context.for_export:
             warn(f"{cause}, may gather its inputs onto every device when exported")
             return direct
-        if free.devices < free.mesh.size and not jax.config.values["jax_use_shardy_partitioner"]:
+        if free.is_partly_manual and not jax.config.values["jax_use_shardy_partitioner"]:
             warn(f"{cause}, may gather its inputs inside a shard_map while Shardy is off")
             return direct  # GSPMD aborts on a callback there
         if auto_mesh.callbacks_miss_the_cache():

@@ -173,7 +173,8 @@ class Step(Request):
 
 def may_be_shared(name: str) -> bool:
     """Whether that array of a step may have one entry for all sequences, or for all heads."""
-    return name.startswith(("score_aux", "mask_aux", "tiles"))
+    declared = Step.fields().get(name.rstrip(string.digits))
+    return declared is not None and declared.broadcast
 
 
 class Appended(State):

@@ -199,7 +199,7 @@ class Grid:
         positions = np.arange(self.mesh.size).reshape(self.mesh.axis_sizes)
         groups = np.moveaxis(positions, summed, range(-len(summed), 0))
         members = groups.reshape(-1, shards(self.mesh, names))
-        if self.free.devices == self.free.mesh.size:
+        if not self.free.is_partly_manual:
             return lax.psum(array, self.free.names, axis_index_groups=members.tolist())
         own = lax.argmax((members.astype(np.int32) == place[0]).any(axis=1), 0, np.int32)
         slots = lax.full((len(members), *array.shape), 0, array.dtype).at[own].set(array)

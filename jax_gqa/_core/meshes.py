@@ -219,6 +219,10 @@ class FreeAxes:
             return cls._unnamed(prime_factors(jax.device_count()))
         return cls(mesh, mesh.auto_axes)
 
+    @property
+    def is_partly_manual(self) -> bool:
+        return self.devices < self.mesh.size
+
     @classmethod
     def _unnamed(cls, sizes: Sequence[int]) -> "FreeAxes":
         names = tuple(f"free{index}" for index in range(len(sizes)))
