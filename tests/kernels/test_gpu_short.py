@@ -58,6 +58,14 @@ def test_a_bias_has_its_gradient(backend, case):
 
 
 @pytest.mark.usefixtures("short_kernels")
+@on_a_gpu
+@cases(full={}, all_but_one_corner=dict(local_window_size=(47, 48)))
+def test_keys_that_end_on_either_side_of_the_last_square(backend, case):
+    lengths = {"query_seq_lengths": [49, 49, 49, 48], "key_value_seq_lengths": [49, 48, 47, 49]}
+    check_on(make(backend, B=4, T=49, N=2, K=2, D=32, bias="1NTS", **lengths, **case), BOTH)
+
+
+@pytest.mark.usefixtures("short_kernels")
 @backends.only(backends.GPU_FLOAT16)
 def test_masks_segments_and_a_score_mod(backend):
     ids = random_segment_ids(3, 35, 20)

@@ -57,10 +57,17 @@ class Mask {
     }
   }
 
-  // The same for a block that starts at column 0 and is the only one. It needs no branch, and with
-  // bounds alone takes about one instruction for a score.
+  // The same for a block that starts at column 0 and is the only one. With bounds alone it takes
+  // about one instruction for a score, and most calls need that for only the last square.
   JAX_GQA_INLINE void apply_to_only_block(Scores& scores) const {
     if constexpr (kMask || kHasMaskMod || kSegments) return apply(scores, 0, false, kEdgeTile);
+    if (kColumnBlock > 16 && hides_only_the_end()) {
+      scores.for_each([&](float& score, int group, int, int odd) {
+        if (8 * group >= kColumnBlock - 16 && fragment_column(group) + odd >= bounds_.keys)
+          score = minus_infinity();
+      });
+      return;
+    }
     u32 visible[kLaneRows];
     JAX_GQA_UNROLL
     for (int half = 0; half < kLaneRows; ++half) {
@@ -78,6 +85,12 @@ class Mask {
   }
 
  private:
+  // Whether all queries see all real keys, and those end within the block's last 16 columns.
+  JAX_GQA_INLINE bool hides_only_the_end() const {
+    const Range seen = bounds_.keys_of_all({0, problem_.queries});
+    return seen.begin == 0 && seen.end == bounds_.keys && seen.end >= kColumnBlock - 16;
+  }
+
   // A bit for each of this lane's columns, of which it has runs of kRun. There are at most 32.
   JAX_GQA_INLINE static u32 own_columns_before(int end) {
     constexpr int kRun = column_step(1) == 2 ? 4 : 2;
