@@ -137,6 +137,7 @@ memcheck: TOOL_OPTIONS = --report-api-errors no
 racecheck synccheck: TOOL_OPTIONS = --kernel-name kns=jax_gqa
 # docs/internals/testing.md gives these tools' limits.
 racecheck initcheck: export JAX_GQA_UNDER_SANITIZER = 1
+initcheck: export XLA_FLAGS = --xla_gpu_enable_command_buffer=
 racecheck synccheck initcheck: LEFT_OUT = --ignore tests/matmul/test_matmul.py
 
 memcheck racecheck synccheck initcheck: install test-tools

@@ -81,7 +81,9 @@ def build_for_a_sanitizer(monkeypatch):
         source_of = compiler.specialised
 
         def specialised(name, *rest):
-            is_hoppers = name.startswith(("attention/sm90/", "attention/latent/"))
+            is_hoppers = name.startswith(
+                ("attention/sm90/", "attention/latent/", "attention/tf32/")
+            )
             switch = "#define JAX_GQA_UNDER_SANITIZER\n" * is_hoppers
             return switch + source_of(name, *rest)
 

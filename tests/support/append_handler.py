@@ -24,7 +24,7 @@ _TABLE_ROWS = 256
 _WIDTH = 5  # of a page table
 
 
-def call_handler(name, operands, results, **attributes):
+def call_handler(name, operands, results, fetch=jax.device_get, **attributes):
     """Each result is given as an array like it, or as the name of the operand that it replaces."""
     native.extension()
     aliases = {
@@ -35,7 +35,13 @@ def call_handler(name, operands, results, **attributes):
     likes = [operands[like] if isinstance(like, str) else like for like in results.values()]
     call = jax.ffi.ffi_call(native.target_name(name), likes, input_output_aliases=aliases)
     values = call(*operands.values(), buffers=",".join([*operands, *results]), **attributes)
-    return dict(zip(results, jax.device_get(values), strict=True))
+    return fetch(dict(zip(results, values, strict=True)))
+
+
+def _fetch_whole_results(results):
+    """The others stay on the device, since initcheck reports a copy of rows that nothing wrote."""
+    in_part = ("rotated_query", "page_owners")
+    return {name: x if name in in_part else jax.device_get(x) for name, x in results.items()}
 
 
 def quantized(x, dtype, factors=None):
@@ -162,7 +168,7 @@ class Append:
             }
             if self.paged and not self.read_only:
                 results["page_owners"] = np.zeros(self.B * _WIDTH, np.int32)
-        return call_handler("cache_append", operands, results, **attributes)
+        return call_handler("cache_append", operands, results, _fetch_whole_results, **attributes)
 
     def _rows(self, given, b):
         if not self.packed:
@@ -265,7 +271,7 @@ class Append:
                 assert expected["bounds"][0, 0, 0] > 0, "the long sequence must be admitted"
                 for name, wanted in expected.items():
                     rows = written if name == "rotated_query" else ...
-                    pair = (x[rows].astype(np.float64) for x in (results[name], wanted))
+                    pair = (np.asarray(x[rows], np.float64) for x in (results[name], wanted))
                     np.testing.assert_array_equal(*pair, f"{name}, seed {seed}, {self}")
 
     def check_hostile_starts(self, target=None):

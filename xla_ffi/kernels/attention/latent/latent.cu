@@ -21,14 +21,15 @@ JAX_GQA_INLINE int own_quad() { return thread_index() % kWarpgroupThreads / 4; }
 // Calls plan(), and then run(splits), for each round of the CTA's splits.
 template <class Plan, class Run>
 JAX_GQA_INLINE void for_each_round(Shared& shared, Plan plan, Run run) {
-  constexpr int kRoundBarrier = 2;
+  // racecheck loses the order of two phases of one barrier with nothing between them.
+  constexpr int kPlanned = 2, kFinished = 3;
 #pragma unroll 1
   while (true) {
     plan();
-    sync_threads<kRoundBarrier, kThreads>();
+    sync_threads<kPlanned, kThreads>();
     run(uniform(shared.split_count));
     if (uniform(shared.split_count) < kRoundSplits) return;
-    sync_threads<kRoundBarrier, kThreads>();
+    sync_threads<kFinished, kThreads>();
   }
 }
 
