@@ -142,7 +142,7 @@ def _as_if_large(trial, ending, *patches):
 
 def draw_fitted(dice, backend):
     """On the tiles that Hopper fits to the lengths of a large call."""
-    return _as_if_large(draw(dice, backend, widest=128), " as if large")
+    return _as_if_large(draw(dice, backend, widest=256), " as if large")
 
 
 def draw_short(dice, backend):

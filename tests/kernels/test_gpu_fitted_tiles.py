@@ -43,8 +43,36 @@ def test_two_blocks_of_112_keys(backend, built):
 
 def test_few_queries_of_24_channels(backend, built):
     check(ragged(backend, 50, 150, D=24, traced_scale=0.3))
-    built("forward", head_dim=32, key_tile=80)
+    built("forward", head_dim=32, query_tile=64, key_tile=80)
     built("backward", head_dim=32, query_tile=64)
+
+
+@pytest.mark.parametrize("size", [128, 256])
+def test_one_consumer_takes_up_to_64_queries(backend, built, size):
+    check(ragged(backend, 64, 300, D=size, sinks=True, is_causal=True, query_offset=[236, 100]))
+    built("forward", query_tile=64)
+
+
+def test_one_consumer_takes_the_packed_heads_of_split_keys(backend, built):
+    check(ragged(backend, 27, 1500, D=64))
+    built("forward", query_tile=64, packed_heads=2, splits_keys=True)
+
+
+def test_three_consumers_take_rows_of_72_channels(backend, built):
+    check(ragged(backend, 550, 330, D=72, is_causal=True, query_offset=[-90, 9]))
+    built("forward", query_tile=192, key_tile=64)
+
+
+@pytest.mark.parametrize(("size", "keys"), [(160, 90), (256, 300)])
+def test_wide_heads_take_few_keys_32_at_a_time(backend, built, size, keys):
+    check(ragged(backend, 270, keys, D=size, is_causal=True, query_offset=[-90, 9]))
+    built("forward", key_tile=32)
+
+
+def test_long_rows_with_a_softcap(backend, built, monkeypatch):
+    monkeypatch.setattr(sm90, "_LONG_KEYS", 8192)  # or so few queries would split them
+    check(ragged(backend, 130, 4100, softcap=20.0))
+    built("forward", ones_follow_values=True)
 
 
 def test_tiles_of_64_queries_with_every_helper(backend, built):

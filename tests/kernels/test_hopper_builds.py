@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from support.attention import models
 from support.gpu import binaries
-from support.gpu.builds import PASSES, TILED_BIAS, TUNED, differentiated, with_mods
+from support.gpu.builds import FITTED, PASSES, TILED_BIAS, TUNED, differentiated, with_mods
 
 from jax_gqa._attention.backends import sm90_traits
 from jax_gqa._attention.backends.gpu import CacheType, FloatType, Variant
@@ -48,6 +48,11 @@ def test_splitting_keys_neither_spills_nor_serialises(fields):
 @pytest.mark.parametrize("fields", [{"max_logit": True}, {"dropout": True, "traced_dropout": True}])
 def test_largest_logits_and_traced_rates_neither_spill_nor_serialise(fields):
     assert_clean(differentiated(Variant(True, 128, 128, **fields)))
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_fitted_tiles_neither_spill_nor_serialise(name):
+    assert_clean(FITTED[name])
 
 
 @pytest.mark.parametrize("size", [80, 128])

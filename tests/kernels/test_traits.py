@@ -79,6 +79,17 @@ def test_a_mask_mod_reads_no_further_than_its_block(keys):
     assert sm90_traits.forward(Variant(True, 64, 64, **fields), None, 8, keys).key_tile % 32 == 0
 
 
+@pytest.mark.parametrize("size", [64, 80, 128, 192, 256])
+@pytest.mark.parametrize(("queries", "keys"), [(40, 90), (550, 90), (550, 330), (1024, 5000)])
+def test_further_results_change_no_block_of_keys(size, queries, keys):
+    """Those would change the output's bits."""
+    variants = (
+        Variant(True, size, size, low_bits=low_bits, max_logit=max_logit)
+        for low_bits, max_logit in itertools.product((False, True), repeat=2)
+    )
+    assert len({sm90_traits.forward(x, None, queries, keys, True).key_tile for x in variants}) == 1
+
+
 def binary_keys(batch, queries, keys, heads, **options):
     query = jax.ShapeDtypeStruct((batch, queries, heads, 64), jnp.bfloat16)
     key = jax.ShapeDtypeStruct((batch, keys, 2, 64), jnp.bfloat16)

@@ -7,7 +7,7 @@ WGMMA A/B Register Copy Propagation". `.ci/run old_nvrtc` repeats them with NVRT
 import pytest
 from support.attention import models
 from support.gpu import binaries, wgmma_hazards
-from support.gpu.builds import PASSES, TUNED, differentiated, with_mods
+from support.gpu.builds import FITTED, PASSES, TUNED, differentiated, with_mods
 
 from jax_gqa._attention.backends import sm90_traits
 from jax_gqa._attention.backends.gpu import Variant
@@ -85,6 +85,13 @@ def test_nvidias_example_is_caught_under_the_assemblers_that_have_the_fault(kern
 def test_tuned_variants_have_no_hazard(name, choose):
     binary = choose(TUNED[name]).build()
     assert wgmma_hazards.find(binaries.disassembly(binary)) == []
+
+
+@pytest.mark.nvrtc
+@pytest.mark.toolchains
+@pytest.mark.parametrize("name", FITTED)
+def test_fitted_tiles_have_no_hazard(name):
+    assert wgmma_hazards.find(binaries.disassembly(FITTED[name].build())) == []
 
 
 @pytest.mark.nvrtc

@@ -44,7 +44,7 @@ def _splits_keys(call: Call, variant: Variant) -> bool:
     if call.kind != "forward" or variant.dropout or variant.max_logit or _keys(call) < _LONG_KEYS:
         return False
     heads = sm90_traits.packed_heads_of(variant, group)
-    tile = sm90_traits.forward(variant, None, queries).query_tile
+    tile = max(sm90_traits.forward(variant, None, queries).query_tile, 128)
     own, packed = group * -(-queries // tile), group // heads * -(-queries // (128 // heads))
     kv_heads = math.prod(size for size in leading if isinstance(size, int))
     kv_heads = max(kv_heads // jax.device_count(), 1)
@@ -58,7 +58,7 @@ def _may_lack_work(call: Call, traits: Traits) -> bool:
     """Whether a device may get few tiles of keys. Only the handler sees a device's own shapes."""
     *leading, keys, _ = call.operands.key.shape
     heads = math.prod(size for size in leading if isinstance(size, int))
-    plenty = _PLENTY_OF_TILES // traits.cluster_ctas
+    plenty = _MULTIPROCESSORS * (3 if traits.cluster_ctas == 1 else 1)  # see `heads_per_item`
     return max(heads // jax.device_count(), 1) * keys < plenty * traits.key_tile
 
 
@@ -231,18 +231,19 @@ def serves(call: Call, variant: Variant) -> bool:
 
 def _traits(call: Call, variant: Variant) -> Traits:
     if sm90_traits.by_channels(variant)[1] == 1 and _splits_keys(call, variant):
-        return sm90_traits.forward(variant, call.rows[-2])
+        is_fixed = variant.varlen or variant.batch_invariant
+        return sm90_traits.forward(variant, call.rows[-2], None if is_fixed else call.rows[-1])
     if variant.cached or variant.batch_invariant:
         return sm90_traits.forward(variant)
     queries = keys = None
     if (size := max(call.operands.key.shape[-1], call.operands.value.shape[-1])) <= 128:
-        size = next(x for x in _NARROW_SIZES if x >= size)
-        variant = dataclasses.replace(variant, head_dim=size, value_dim=size)
-        heads = math.prod(x for x in call.rows[:-1] if isinstance(x, int))
-        if heads * max(call.rows[-1], _keys(call)) >= _MANY_ROWS:
-            queries, keys = call.rows[-1], _keys(call)
+        channels = next(x for x in _NARROW_SIZES if x >= size)
+        variant = dataclasses.replace(variant, head_dim=channels, value_dim=channels)
+    heads = math.prod(x for x in call.rows[:-1] if isinstance(x, int))
+    if heads * max(call.rows[-1], _keys(call)) >= _MANY_ROWS:
+        queries, keys = call.rows[-1], _keys(call)
     if call.kind == "forward":
-        return sm90_traits.forward(variant, None, queries, keys)
+        return sm90_traits.forward(variant, None, queries, keys, size % 16 != 0)
     if call.kind == "backward":
         return sm90_traits.backward(variant, queries)
     return (

@@ -48,7 +48,7 @@ def traits_for(variant: Variant, restores_center: bool = False) -> Float8Traits:
             bias_stages=2 if variant.copyable_bias else 0,
             consumer_registers=consumer,
             producer_registers=producer,
-            section_megabytes=32,  # as the handler counts them, in 16 bits
+            section_megabytes=16,
             restores_center=restores_center,
             overlaps_products=is_plain and value_dim <= 128,
         )

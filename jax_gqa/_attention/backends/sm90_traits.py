@@ -232,11 +232,15 @@ def packed_heads_of(variant: Variant, group: int) -> int:
     return max(heads for heads in range(1, 129) if group % heads == 0)
 
 
+def _padded(length: int, tile: int) -> int:
+    return -(-length // tile) * tile
+
+
 def _least_padded(length: int | None, tiles: tuple[int, ...]) -> int:
     """The first of the tiles, unless another covers the length with a tenth less."""
     if length is None:
         return tiles[0]
-    return min(tiles, key=lambda tile: -(-length // tile) * tile * (1 if tile == tiles[0] else 1.1))
+    return min(tiles, key=lambda tile: _padded(length, tile) * (1 if tile == tiles[0] else 1.1))
 
 
 def _section_megabytes(usual: int, length: int | None) -> int:
@@ -244,34 +248,58 @@ def _section_megabytes(usual: int, length: int | None) -> int:
     return usual // 4 if length is not None and length <= _SHORT_ROW else usual
 
 
+def _is_plain(variant: Variant) -> bool:
+    """Such a kernel takes any tiles. A mask_mod, for one, reads its arrays 32 keys at a time."""
+    return not (variant.has_score_features or variant.dropout or variant.tiles or variant.mask_mod)
+
+
+def _key_tiles(variant: Variant, queries: int | None, keys: int | None) -> tuple[int, ...]:
+    """They depend on neither low_bits nor max_logit, which must leave the output's bits alone."""
+    if queries is None or keys is None or not _is_plain(variant):
+        return 128, 64
+    if not is_wide(variant):
+        return _least_padded(keys, (128, 112, 96, 80)), 64
+    # Past 192 channels, only blocks of 32 keys leave room for the next tile's queries.
+    few_keys = 512 if variant.head_dim > 192 else 96
+    return (32,) if queries > 64 and keys <= few_keys else (128, 64)
+
+
+def _is_bound_by_l2(variant: Variant, queries: int | None, keys: int | None) -> bool:
+    """For rows that straddle L2's sectors: whether 192 queries gain more than they are padded."""
+    if queries is None or keys is None or keys <= 128 or not _is_plain(variant):
+        return False
+    return variant.head_dim == 80 and _padded(queries, 192) <= 1.15 * _padded(queries, 128)
+
+
 def _forward_candidates(
-    variant: Variant, group: int | None, queries: int | None, keys: int | None
+    variant: Variant, group: int | None, queries: int | None, keys: int | None, unaligned: bool
 ) -> Iterator[ForwardTraits]:
     variant, parts = by_channels(variant)
-    featured = variant.has_score_features
+    featured, packed_heads = variant.has_score_features, packed_heads_of(variant, group or 1)
     query_tile, consumer, producer, assistant = 128, 232, 40, 56
+    wants_taller = unaligned and _is_bound_by_l2(variant, queries, keys)
     # A bias that TMA copies takes few registers, and is bound by L2, which a taller tile spares.
     others = dataclasses.replace(variant, bias=gpu.FloatType.NONE)
     is_light = variant.copyable_bias and not (others.has_score_features or variant.tiles)
     has_room_for_three = variant.head_dim <= 64 and (is_light or not featured)
-    has_room_for_three &= not (group or variant.max_logit)
+    wants_three = wants_taller or (has_room_for_three and _least_padded(queries, (192, 128)) == 192)
     if variant.dropout:
         consumer, producer, assistant = (216, 40, 40) if featured else (216, 24, 56)
     elif variant.cache_type:
         consumer, producer, assistant = 216, 40, 40
     elif parts > 1 and not (featured or variant.tiles):
         consumer, producer = 240, 24
-    elif has_room_for_three and _least_padded(queries, (192, 128)) == 192:
+    elif _is_plain(variant) and queries is not None and queries * packed_heads <= 64:
+        query_tile = 64
+    elif wants_three and not (group or variant.max_logit):
         query_tile, consumer, producer = 192, 160, 32
     # Beside wide heads its stages can halve the key tile, and whether it is copyable depends on S.
     copies_bias = variant.copyable_bias and not (variant.batch_invariant and is_wide(variant))
     copies_bias &= parts == 1
-    # A mask_mod reads its arrays 32 keys at a time, which would pass the end of some tiles.
-    takes_any_tile = not (featured or variant.dropout or variant.tiles or variant.mask_mod)
-    longest = _least_padded(keys if takes_any_tile else None, (128, 112, 96, 80))
     # The ones take the place of a third tile of queries, which only short rows of keys need.
-    has_long_rows = takes_any_tile and keys is not None and keys >= _LONG_ROW
-    for key_tile in (longest, 64) if parts == 1 else (64,):
+    has_long_rows = keys is not None and keys >= _LONG_ROW and not is_wide(variant)
+    has_long_rows &= _is_plain(dataclasses.replace(variant, softcap=False))
+    for key_tile in (64,) if parts > 1 or wants_taller else _key_tiles(variant, queries, keys):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
         spare = consumer - fragments - 28
         if spare < 0:
@@ -303,18 +331,25 @@ def _forward_candidates(
                 section_megabytes=16 if variant.dropout else _section_megabytes(16, keys),
                 ones_follow_values=variant.low_bits and variant.head_dim == 128 and has_long_rows,
                 splits_keys=bool(group),
-                packed_heads=packed_heads_of(variant, group or 1),
+                packed_heads=packed_heads,
                 channel_parts=parts,
                 pair_slots=1 if parts > 1 and variant.dropout else 2,
             )
 
 
 def forward(
-    variant: Variant, group: int | None = None, queries: int | None = None, keys: int | None = None
+    variant: Variant,
+    group: int | None = None,
+    queries: int | None = None,
+    keys: int | None = None,
+    unaligned: bool = False,
 ) -> ForwardTraits:
-    """With the size of a `group`, the form that splits keys. With lengths, tiles that suit them."""
+    """With the size of a `group`, the form that splits keys. With lengths, tiles that suit them.
+
+    A head is `unaligned` if its bytes are no multiple of 32.
+    """
     variant = dataclasses.replace(variant, reproducible=False)
-    return _first_that_fits(_forward_candidates(variant, group, queries, keys))
+    return _first_that_fits(_forward_candidates(variant, group, queries, keys, unaligned))
 
 
 def _held_key_channels(variant: Variant) -> int:

@@ -14,7 +14,9 @@ enum BackwardKernel { kMain, kPrepare, kFinish };
 // to keep every multiprocessor busy.
 int heads_per_item(int group, i64 key_tiles, i64 query_tiles, int multiprocessors) {
   constexpr i64 kStepsOfLongItem = 128, kStepsOfShortItem = 16;
-  if (key_tiles >= 2 * multiprocessors) return group;
+  // A last round that is mostly idle costs more than halving the items, if those stay long.
+  const i64 enough = 2 * group * query_tiles >= kStepsOfLongItem ? 3 : 2;
+  if (key_tiles >= enough * multiprocessors) return group;
   const auto heads_for = [&](i64 items_each) {
     return divide_up(group, divide_up(items_each * multiprocessors, key_tiles));
   };

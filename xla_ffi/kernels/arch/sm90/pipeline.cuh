@@ -178,9 +178,11 @@ class PingPong {
   }
   // Hardware barrier 0 belongs to __syncthreads.
   JAX_GQA_INLINE void wait() const {
+    if constexpr (kCount == 1) return;
     asm volatile("bar.sync %0, 256;" ::"r"(1 + index_) : "memory");
   }
   JAX_GQA_INLINE void pass() const {
+    if constexpr (kCount == 1) return;
     asm volatile("bar.arrive %0, 256;" ::"r"(index_ == kCount - 1 ? 1 : 2 + index_) : "memory");
   }
 

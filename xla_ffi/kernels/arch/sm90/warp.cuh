@@ -51,7 +51,9 @@ JAX_GQA_INLINE u32 sum_in_warp(u32 value) { return __reduce_add_sync(kAllLanes, 
 template <int kCount>
 JAX_GQA_INLINE void set_registers() {
   constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
-  if constexpr (kCount > kAtLaunch) {
+  if constexpr (kAtLaunch > 255) {
+    return;  // each already has all that a thread can
+  } else if constexpr (kCount > kAtLaunch) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));

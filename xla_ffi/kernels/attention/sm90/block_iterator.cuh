@@ -123,12 +123,16 @@ struct alignas(16) Work {
 
   // The blocks in which a warp's 16 rows, from `warp_row` of the tile, are within all bounds.
   JAX_GQA_INLINE Range blocks_within_bounds(int warp_row) const {
-    if constexpr (kPackedHeads >
-                  1) {  // its rows of padding are zeros, and nothing reads their sums
-      return full_blocks(bounds, {first_row, smaller(first_row + kRowTokens, bounds.queries)});
-    }
     const int first = first_row + warp_row;
     return full_blocks(bounds, {first, first + 16});
+  }
+
+  // The same if rows of padding count as the last real one. Packed heads repeat the tile's tokens.
+  JAX_GQA_INLINE Range blocks_within_bounds_of_real_rows(int warp_row) const {
+    const int first =
+        kPackedHeads > 1 ? first_row : smaller(first_row + warp_row, bounds.queries - 1);
+    const int count = kPackedHeads > 1 ? kRowTokens : 16;
+    return full_blocks(bounds, {first, smaller(first + count, bounds.queries)});
   }
 
   // The slice of a shared array for a member of the heads.

@@ -127,10 +127,18 @@ class ForwardConsumer {
     rounded_sums_.clear();
   }
 
+  // Rows of padding are zeros, and hiding their scores would slow every block. They may stay if
+  // they lie past the array, or if write_split clears them and no option reads their padding.
+  JAX_GQA_INLINE bool ignores_padding(const Work& work) const {
+    return (kSplitsKeys && !kBias && !ScoreMod::kHasTerms) ||
+           work.bounds.queries == problem_.queries;
+  }
+
   JAX_GQA_INLINE void enter_tile() {
     const Work& work = shared_.scheduler[tile_];
     blocks_ = BlockIterator(problem_, params_.mods, work);
-    within_bounds_ = work.blocks_within_bounds(warp_row_);
+    within_bounds_ = ignores_padding(work) ? work.blocks_within_bounds_of_real_rows(warp_row_)
+                                           : work.blocks_within_bounds(warp_row_);
     softmax_ = {};
     queries_.take(shared_.rows[shared_.row_pipe.wait(tile_)].queries, group_row_);
     if constexpr (kFreesQueries) release_queries(tile_);
