@@ -45,3 +45,12 @@ def test_it_comes_last(keys):
     )
     assert (lse >= 5).all()
     assert (largest.dtype, largest.tolist()) == (np.float32, [[2 if keys else -np.inf]] * 2)
+
+
+@backends.on_kernels
+def test_the_output_keeps_its_bits_where_a_mask_mod_meets_other_tiles(backend):
+    """On Hopper it takes 128 queries in place of 192. The last eight share a warp with padding."""
+    arrays = make(backend, B=1, T=200, S=264, N=32, K=1, D=64).inputs
+    options = {"query_offset": 64, "mask_mod": lambda b, h, i, j: i >= j}
+    output, _ = backend.attention(**arrays, **options, return_max_logit=True)
+    assert output.tobytes() == backend.attention(**arrays, **options).tobytes()

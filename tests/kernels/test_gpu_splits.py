@@ -39,6 +39,21 @@ def test_more_sequences_than_a_warp_has_lanes(backend):
 
 
 @on_a_gpu
+@pytest.mark.parametrize("option", ["mask", "query_segment_ids"])
+def test_what_an_option_says_of_padding_changes_no_bit(backend, option):
+    arrays = make(backend, B=1, T=48, S=1024, N=8, K=1, D=64).inputs
+
+    def attend(shown):
+        """`shown` [T] tells which queries the option lets see the keys."""
+        ids = {option: 1 - shown[None], "key_value_segment_ids": np.zeros((1, 1024), np.int32)}
+        given = {option: np.tile(shown[:, None] == 1, 1024)} if option == "mask" else ids
+        results = backend.attention(**arrays, **given, query_seq_lengths=[45], return_residual=True)
+        return [x.tobytes() for x in results]
+
+    assert attend(np.ones(48, np.int32)) == attend(np.int32(np.arange(48) < 45))
+
+
+@on_a_gpu
 def test_with_every_option_that_takes_a_tile_for_each_head(backend):
     options = {"bias": "1NTS", "mask": "B1TS", "model": models.nonlinear, **SCORE_TERMS}
     options["query_segment_ids"] = random_segment_ids(2, 140, 400)

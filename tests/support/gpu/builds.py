@@ -76,12 +76,14 @@ def differentiated(variant):
     return sm90_traits.forward(dataclasses.replace(variant, low_bits=True))
 
 
-def _fitted(size, *lengths, **fields):
-    return sm90_traits.forward(Variant(True, size, size, low_bits=True, **fields), None, *lengths)
+def _fitted(size, *lengths, group=None, **fields):
+    return sm90_traits.forward(Variant(True, size, size, low_bits=True, **fields), group, *lengths)
 
 
 FITTED = {
     "one-consumer": _fitted(128, 64, 2048),
+    "one-consumer-d192": _fitted(192, 64, 2048),
+    "one-consumer-split": _fitted(128, 16, group=4),
     "d72": _fitted(80, 1024, 1024, True),
     "d256-few-keys": _fitted(256, 300, 300),
     "softcap-long-rows": _fitted(128, 8192, 8192, softcap=True),

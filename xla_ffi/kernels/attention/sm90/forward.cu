@@ -129,7 +129,9 @@ class ForwardConsumer {
 
   // Rows of padding are zeros, and hiding their scores would slow every block. They may stay if
   // they lie past the array, or if write_split clears them and no option reads their padding.
+  // They sway the warp's votes, so nothing but the bounds may decide which blocks are full.
   JAX_GQA_INLINE bool ignores_padding(const Work& work) const {
+    if constexpr (kMask || kSegments || kHasMaskMod) return false;
     return (kSplitsKeys && !kBias && !ScoreMod::kHasTerms) ||
            work.bounds.queries == problem_.queries;
   }
