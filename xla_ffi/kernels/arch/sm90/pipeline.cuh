@@ -163,12 +163,6 @@ JAX_GQA_INLINE void sync_warpgroup(int barrier) {
   asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory");
 }
 
-// For warpgroups that meet from different branches, where sync_block is undefined.
-template <int kBarrier, int kCount>
-JAX_GQA_INLINE void sync_threads() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kCount) : "memory");
-}
-
 // Ping-pong: `kCount` warpgroups go in turn, so that one multiplies while the others exponentiate.
 template <int kCount>
 class PingPong {

@@ -18,18 +18,16 @@ JAX_GQA_INLINE int own_row(int half) {
 }
 JAX_GQA_INLINE int own_quad() { return thread_index() % kWarpgroupThreads / 4; }
 
-// Calls plan(), and then run(splits), for each round of the CTA's splits.
+// Calls plan(round), and then run(splits), for each round of the CTA's splits.
 template <class Plan, class Run>
 JAX_GQA_INLINE void for_each_round(Shared& shared, Plan plan, Run run) {
-  // racecheck loses the order of two phases of one barrier with nothing between them.
-  constexpr int kPlanned = 2, kFinished = 3;
 #pragma unroll 1
-  while (true) {
-    plan();
-    sync_threads<kPlanned, kThreads>();
+  for (u32 round = 0;; ++round) {
+    plan(round);
+    shared.plan_pipe.wait(round);
     run(uniform(shared.split_count));
     if (uniform(shared.split_count) < kRoundSplits) return;
-    sync_threads<kFinished, kThreads>();
+    shared.plan_pipe.release(round);
   }
 }
 
@@ -40,7 +38,7 @@ class ScoreWarpgroup {
 
   JAX_GQA_INLINE void run() {
     for_each_round(
-        shared_, [&] { plan_round(); },
+        shared_, [&](u32 round) { plan_round(round); },
         [&](int splits) {
 #pragma unroll 1
           for (int i = 0; i < splits; ++i) attend(shared_.splits[i]);
@@ -55,8 +53,9 @@ class ScoreWarpgroup {
                        kHeldSlices = (kScoreRegisters - 26 - 32) / 4;
   static_assert(kHeldSlices == 2 * kHalfSlices - 1);
 
-  JAX_GQA_INLINE void plan_round() {
+  JAX_GQA_INLINE void plan_round(u32 round) {
     if (warp_in_group() != 0) return;
+    shared_.plan_pipe.acquire(round);
     StreamKScheduler scheduler = shared_.scheduler;
     int count = 0;
 #pragma unroll 1
@@ -65,6 +64,7 @@ class ScoreWarpgroup {
     }
     sync_wave();
     if (lane() == 0) shared_.scheduler = scheduler, shared_.split_count = count;
+    shared_.plan_pipe.full[round].arrive_as_warp();
   }
 
   JAX_GQA_INLINE void attend(const Split& split) {
@@ -200,7 +200,7 @@ class OutputWarpgroup {
 
   JAX_GQA_INLINE void run() {
     for_each_round(
-        shared_, [] {},
+        shared_, [](u32) {},
         [&](int splits) {
           loader_.start_round(step_);
 #pragma unroll 1

@@ -31,6 +31,7 @@ struct Shared {
   Split splits[kRoundSplits];
   int split_count;
   StreamKScheduler scheduler;
+  Pipeline<1> plan_pipe;  // one step for each round
 
   Pipeline<kStages> key_pipe;
   StageBarriers<kStages> turns;  // of P V on the tensor cores
@@ -38,6 +39,7 @@ struct Shared {
   JAX_GQA_INLINE void init_barriers() {
     key_pipe.init(1, kOutputWarps * kTeamSize);
     turns.init(kScoreWarps);
+    plan_pipe.init(1, kScoreWarps + kOutputWarps);
     factor_pipe.init(kScoreWarps, kOutputWarps);
   }
 };
