@@ -132,6 +132,7 @@ class ForwardConsumer {
   // They sway the warp's votes, so nothing but the bounds may decide which blocks are full.
   JAX_GQA_INLINE bool ignores_padding(const Work& work) const {
     if constexpr (kMask || kSegments || kHasMaskMod) return false;
+    if constexpr (kDropout) return false;  // which has no register to spare
     return (kSplitsKeys && !kBias && !ScoreMod::kHasTerms) ||
            work.bounds.queries == problem_.queries;
   }
