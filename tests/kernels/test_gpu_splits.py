@@ -90,11 +90,12 @@ def test_packed_chunks_beside_single_tokens(backend, case):
     [
         (dict(T=17, S=4096), 3),
         (dict(T=17, S=4096, batch_invariant=True), 2),
+        (dict(T=28, S=4096, N=2, batch_invariant=True), 2),
         (dict(T=17, S=512), 1),
         (dict(T=1024, S=1024), 1),
     ],
 )
 def test_which_calls_split(sizes, launches):
-    problem = make(backends.GPU, B=1, N=4, K=1, **sizes)
+    problem = make(backends.GPU, B=1, K=1, **{"N": 4} | sizes)
     (call,) = dry_gpu.calls_for_an_h100("", problem.attend, problem.inputs)
     assert (call.handler, dry_gpu.run(call)) == ("attention_forward", launches)

@@ -44,6 +44,7 @@ def _splits_keys(call: Call, variant: Variant) -> bool:
     if call.kind != "forward" or variant.dropout or variant.max_logit or _keys(call) < _LONG_KEYS:
         return False
     heads = sm90_traits.packed_heads_of(variant, group)
+    # Packed heads get tiles of 64 rows too, so those are no reason to keep the heads apart.
     tile = max(sm90_traits.forward(variant, None, queries).query_tile, 128)
     own, packed = group * -(-queries // tile), group // heads * -(-queries // (128 // heads))
     kv_heads = math.prod(size for size in leading if isinstance(size, int))
