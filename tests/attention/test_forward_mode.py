@@ -8,7 +8,11 @@ from jax.test_util import check_grads
 from support import backends
 from support.attention import models
 from support.attention.accuracy import assert_accurate, check
-from support.attention.cancellation import assert_a_small_tangent_keeps_its_digits, set_sink_token
+from support.attention.cancellation import (
+    assert_a_small_tangent_keeps_its_digits,
+    large_scores_in_forward_mode,
+    set_sink_token,
+)
 from support.attention.problems import (
     DROPOUT,
     SCORE_TERMS,
@@ -78,6 +82,12 @@ def test_tangents_that_cancel(backend):
     check(problem)
     problem.inputs["query"] *= 40  # and scores too large to fold into an exponent's offset
     check(problem)
+
+
+@backends.only(backends.CPU_BFLOAT16, *backends.EACH_GPU_TILING)
+@cases(usual={}, with_dropout=DROPOUT)  # which takes the portable kernel
+def test_the_tangent_of_a_large_log_sum_exp(backend, case):
+    check(large_scores_in_forward_mode(backend, **case))
 
 
 @backends.only(backends.GPU_FLOAT16)

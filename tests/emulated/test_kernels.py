@@ -9,7 +9,11 @@ import pytest
 from emulator.machine import emulated
 from support.attention import activations
 from support.attention.accuracy import check
-from support.attention.cancellation import assert_a_small_tangent_keeps_its_digits, set_sink_token
+from support.attention.cancellation import (
+    assert_a_small_tangent_keeps_its_digits,
+    large_scores_in_forward_mode,
+    set_sink_token,
+)
 from support.attention.dropout_stream import keep_mask
 from support.attention.mask_reader import MaskReader
 from support.attention.problems import (
@@ -143,6 +147,12 @@ def test_tangents_in_float16():
     with emulated():
         assert_a_small_tangent_keeps_its_digits(problem.backend)
         check(set_sink_token(problem, 13, key=70))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90a"])
+def test_the_tangent_of_a_large_log_sum_exp(target):
+    with emulated(target):
+        check(large_scores_in_forward_mode(on_emulator()))
 
 
 def test_each_bit_of_the_dropout_mask():

@@ -37,3 +37,14 @@ def assert_a_small_tangent_keeps_its_digits(backend):
     tangent = np.roll(query, 1, -1) / 256
     small, large = push(tangent), push(256 * tangent)
     assert np.linalg.norm(256 * small - large) < 2 * backend.epsilon * np.linalg.norm(large)
+
+
+def large_scores_in_forward_mode(backend, **options):
+    """Scores near 480, whose tangents are as large. The products are exact in float32."""
+    sizes = {"B": 1, "T": 40, "S": 150, "N": 1, "K": 1}
+    options |= {"scale": 0.118, "forward_mode": True, "return_residual": True}
+    problem = make(backend, **sizes, **options)
+    for tokens in problem.inputs["query"], problem.inputs["key"]:
+        tokens[...] = np.round(4 * tokens.astype(np.float32)) / 4
+        tokens[..., :16] = 16
+    return problem

@@ -9,6 +9,10 @@ namespace jax_gqa {
 
 // For a wave's 16 rows. What a row's S' have in common, as from an offset in the keys or their
 // tangents, cancels in O'. The rounding of P S' would not, so an early mean is subtracted first.
+//
+// The forward pass rounds a row's maximum times log2(e). Where that is large, the recomputed
+// weights miss a sum of 1 by more than lse' may show, so a wave that `normalises` divides by their
+// sum.
 template <bool kSumsRounded = true>
 class SoftmaxTangent {
  public:
@@ -21,7 +25,8 @@ class SoftmaxTangent {
   // Turns S' into P (S' - mean). That, P and all `sums` of products with them are then in multiples
   // of unit().
   template <class... Sums>
-  JAX_GQA_INLINE void apply(Scores& weights, Scores& tangents, bool may_be_hidden, Sums&... sums) {
+  JAX_GQA_INLINE void apply(Scores& weights, Scores& tangents, bool may_be_hidden, bool normalises,
+                            Sums&... sums) {
     if (may_be_hidden) {  // a hidden score's tangent may be NaN
       tangents.for_each([&](float& x, int group, int half, int odd) {
         if (weights.at(group, half, odd) == 0) x = 0;
@@ -30,7 +35,8 @@ class SoftmaxTangent {
     tangents.for_each([&](float& x, int group, int half, int odd) {
       lse_tangent_[half] = fmaf(weights.at(group, half, odd), x, lse_tangent_[half]);
     });
-    if (any_lane(fminf(weight_[0], weight_[kLaneRows - 1]) < kNegligible)) update_means(weights);
+    if (normalises || any_lane(fminf(weight_[0], weight_[kLaneRows - 1]) < kNegligible))
+      add_weights(weights);
     tangents.for_each([&](float& x, int group, int half, int odd) {
       x = weights.at(group, half, odd) * fmaf(x, tangent_unit_, -mean_[half]);
     });
@@ -46,8 +52,11 @@ class SoftmaxTangent {
 
   // The whole wave must call these.
   JAX_GQA_INLINE float rounded_sum(int half) const { return quad_sum(rounded_sum_[half]); }
-  JAX_GQA_INLINE float lse_tangent(int half, float sink_weight, float sink_tangent) const {
-    return quad_sum(lse_tangent_[half]) * tangent_unit_ + sink_weight * sink_tangent;
+  JAX_GQA_INLINE float lse_tangent(int half, bool normalises, float sink_weight,
+                                   float sink_tangent) const {
+    const float sum = quad_sum(lse_tangent_[half]) * tangent_unit_ + sink_weight * sink_tangent;
+    const float weight = weight_[half] + sink_weight;
+    return normalises && weight != 0 ? sum * fast_reciprocal(weight) : sum;
   }
 
   // lse' - mean, from the sum of P (S' - mean) as the product with V rounded it.
@@ -84,20 +93,21 @@ class SoftmaxTangent {
     tangents.scale_rows(gain_);
   }
 
-  JAX_GQA_INLINE void update_means(Scores& weights) {
+  JAX_GQA_INLINE void add_weights(Scores& weights) {
     float sums[kLaneRows] = {};
     weights.for_each([&](float& weight, int, int half, int) { sums[half] += weight; });
     JAX_GQA_UNROLL
     for (int half = 0; half < kLaneRows; ++half) {
       const float weight = weight_[half] + quad_sum(sums[half]), sum = quad_sum(lse_tangent_[half]);
-      if (weight_[half] >= kNegligible) continue;
+      if (weight_[half] < kNegligible)
+        mean_[half] = weight > 0x1p-100f ? sum * tangent_unit_ * fast_reciprocal(weight) : 0;
       weight_[half] = weight;
-      mean_[half] = weight > 0x1p-100f ? sum * tangent_unit_ * fast_reciprocal(weight) : 0;
     }
   }
 
   float tangent_unit_;
-  float weight_[kLaneRows] = {}, mean_[kLaneRows] = {};  // of the first keys
+  float weight_[kLaneRows] = {};  // of the first keys, or of all if it normalises
+  float mean_[kLaneRows] = {};    // of the first keys
   float gain_[kLaneRows];
   float lse_tangent_[kLaneRows] = {}, rounded_sum_[kLaneRows] = {};  // this thread's part
 };

@@ -24,7 +24,8 @@ JAX_GQA_INLINE void write_results(const TangentParams& params, const Work& work,
   const u32 head = work.flat_head(member);
   const float sink_weight = kSinks ? weight_of(__ldg(params.sinks + head), terms) : 0;
   const float sink_tangent = kSinks ? __ldg(params.sink_tangents + head) : 0;
-  const float lse_tangent = softmax.lse_tangent(half, sink_weight, sink_tangent);
+  const float lse_tangent =
+      softmax.lse_tangent(half, /*normalises=*/true, sink_weight, sink_tangent);
   const float factor =
       softmax.factor_of_output(half, softmax.rounded_sum(half), sink_weight, sink_tangent);
   if (exists && first == 0 && leads_quad()) {
@@ -100,7 +101,8 @@ jax_gqa_portable_tangent(JAX_GQA_PARAMS TangentParams params) {
       scores.for_each([&](float& x, int, int half, int) {
         x = weight_of(x, hooks.score_mod, terms[square][half]);
       });
-      softmaxes[square].apply(scores, own, /*may_be_hidden=*/true, sums[square]);
+      softmaxes[square].apply(scores, own, /*may_be_hidden=*/true, /*normalises=*/true,
+                              sums[square]);
       scores.for_each([&](float& weight, int group, int half, int odd) {
         if (!stage.kept.keeps(work.wave_row + 16 * square, group, half, odd))
           weight = own.at(group, half, odd) = 0;

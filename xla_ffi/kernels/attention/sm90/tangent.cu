@@ -225,8 +225,8 @@ class TangentConsumer {
     hooks.mask.apply(scores, block);
     recompute_softmax(scores, hooks.score_mod.unit());
     if constexpr (!kIsFirst) finish_sums();
-    softmax_.apply(scores, tangents, kBias || kHasScoreMod || !hooks.mask.is_full(block), sums_,
-                   rounded_sums_);
+    softmax_.apply(scores, tangents, kBias || kHasScoreMod || !hooks.mask.is_full(block),
+                   /*normalises=*/shifts_, sums_, rounded_sums_);
     weights_ = packed(scores);
     weighted_tangents_ = packed(tangents);
     ++step_;
@@ -271,7 +271,7 @@ class TangentConsumer {
       const float sink_weight =
           kSinks ? fast_exp2(fmaf(sink - shift_[half], kLog2E, offset_[half])) : 0;
       const float unit = softmax_.unit(half);
-      const float lse_tangent = softmax_.lse_tangent(half, sink_weight, sink_tangent);
+      const float lse_tangent = softmax_.lse_tangent(half, shifts_, sink_weight, sink_tangent);
       const float factor =
           softmax_.factor_of_output(half, rounded_sums_.at(0, half, 0), sink_weight, sink_tangent);
       if (fragment_row(half) < rows && leads_quad()) {
