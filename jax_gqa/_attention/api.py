@@ -246,6 +246,8 @@ def checked_options(
         spec, tables = spec.replace(bound_rules=rules), tables | terms
     if not ring:
         tables |= masks.array_tables(sizes, **given)
+        diagonals = bool(given["is_causal"]) or given["local_window_size"] is not None
+        spec = spec.replace(may_have_diagonals=diagonals)
         if spec.implementation == "xla" or arguments.is_staged(query):  # else it would recompile
             spec = spec.replace(may_have_padding=any(given[x] is not None for x in masks.PADDING))
     if isinstance(rate, jax.Array):

@@ -98,6 +98,7 @@ class Spec:
     reproducible: bool = False
     batch_invariant: bool = False
     may_have_padding: bool = True  # if not, plain JAX need not copy q, k and v to zero it
+    may_have_diagonals: bool = True  # from is_causal or a window; it only guides Hopper's tiles
     float8: bool = False  # the tokens are rounded to float8_e4m3fn; see float8.py
     circular: bool = False  # the keys lie in a cache of C slots, key j < 2C in slot j % C
     bound_rules: tuple[BoundRule, ...] = ()  # for each of the four terms, or for none

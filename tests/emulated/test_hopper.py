@@ -16,6 +16,7 @@ from support.gpu.emulation import (
 )
 
 import jax_gqa
+from jax_gqa._attention.backends import sm90
 
 pytestmark = pytest.mark.emulated
 
@@ -31,6 +32,26 @@ def test_training_with_the_options_that_add_pipelines():
             machine.reorder(seed)
             np.testing.assert_equal(problem.run(), results)
     assert machine.kernels() >= {"forward", "backward", "score_grad"}
+
+
+def test_a_bias_gradient_takes_two_blocks_of_queries(monkeypatch):
+    """The last tile's second block lies past the queries. The diagonal hides some first ones."""
+    monkeypatch.setattr(sm90, "_MANY_ROWS", 0)
+    options = {"bias": "1NTS", "is_causal": True, "query_offset": [0, 30], "alibi_slopes": True}
+    problem = make(on_emulator(head_dim=64), T=660, S=200, N=1, K=1, **options)
+    with emulated("sm_90a", multiprocessors=2) as machine:
+        check(problem)
+    assert "score_grad" in machine.kernels()
+
+
+def test_four_consumers_take_small_heads(monkeypatch):
+    monkeypatch.setattr(sm90, "_MANY_ROWS", 0)
+    query, key, value = make(on_emulator(), B=1, T=470, S=200, N=3, K=1, D=64).inputs.values()
+    attend = jax.jit(jax_gqa.attention)
+    with emulated("sm_90a", multiprocessors=1):
+        assert "query_tile = 256" in attend.lower(query, key, value).as_text()
+        output = attend(query, key, value)
+        assert_output_accurate(np.asarray(output), query=query, key=key, value=value)
 
 
 def test_a_chunk_on_a_long_paged_cache():

@@ -1,9 +1,10 @@
 """The tiles that Hopper's kernels take for small heads, short lengths and forward mode."""
 
+import numpy as np
 import pytest
 from support import backends
 from support.attention.accuracy import check
-from support.attention.problems import DROPOUT, make, random_segment_ids
+from support.attention.problems import DROPOUT, cases, make, random_segment_ids
 from support.gpu import kernel_targets
 
 from jax_gqa._attention.backends import sm90, sm90_traits
@@ -63,6 +64,17 @@ def test_three_consumers_take_rows_of_72_channels(backend, built):
     built("forward", query_tile=192, key_tile=64)
 
 
+@cases(d64=dict(D=64), d24=dict(D=24, traced_scale=-0.3))
+def test_four_consumers_take_small_heads_with_no_diagonal(backend, built, case):
+    of_four = check(ragged(backend, 470, 330, **case))
+    built("forward", query_tile=256, key_tile=64)
+    of_two = check(ragged(backend, 470, 330, return_max_logit=True, **case))
+    built("forward", query_tile=128, key_tile=64)
+    np.testing.assert_array_equal(of_two["output"], of_four["output"])
+    check(ragged(backend, 470, 330, is_causal=True, **case))
+    built("forward", query_tile=128, key_tile=112)
+
+
 @pytest.mark.parametrize(("size", "keys"), [(160, 90), (256, 300)])
 def test_wide_heads_take_few_keys_32_at_a_time(backend, built, size, keys):
     check(ragged(backend, 270, keys, D=size, is_causal=True, query_offset=[-90, 9]))
@@ -79,6 +91,18 @@ def test_tiles_of_64_queries_with_every_helper(backend, built):
     options = {"bias": "1NTS", "query_segment_ids": random_segment_ids(2, 168), **DROPOUT}
     check(ragged(backend, 168, 168, D=64, **options))
     built("backward", head_dim=64, query_tile=64)
+
+
+@cases(
+    shared=dict(bias="1NTS"),
+    with_masks=dict(bias="B1TS", mask="1NTS", query_segment_ids=random_segment_ids(2, 330)),
+    summed_over_queries=dict(bias="BN1S", alibi_slopes=True),
+)
+def test_a_bias_gradient_takes_two_blocks_of_queries(backend, built, case):
+    """Some tiles have a block that sees no key, and one sequence ends within a first block."""
+    options = {"is_causal": True, "query_offset": [-50, 70], "local_window_size": (150, 0)}
+    check(ragged(backend, 330, 330, D=64, **options, **case))
+    built("score_grad", query_blocks=2)
 
 
 def test_72_channels_in_forward_mode(backend, built):

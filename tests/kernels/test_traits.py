@@ -87,7 +87,8 @@ def test_further_results_change_no_block_of_keys(size, queries, keys):
         Variant(True, size, size, low_bits=low_bits, max_logit=max_logit)
         for low_bits, max_logit in itertools.product((False, True), repeat=2)
     )
-    assert len({sm90_traits.forward(x, None, queries, keys, True).key_tile for x in variants}) == 1
+    chosen = (sm90_traits.forward(x, None, queries, keys, True, True) for x in variants)
+    assert len({traits.key_tile for traits in chosen}) == 1
 
 
 def binary_keys(batch, queries, keys, heads, **options):

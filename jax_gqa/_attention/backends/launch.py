@@ -1,6 +1,7 @@
 """Chooses the kernel for a call, and makes the FFI call."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -117,7 +118,8 @@ def batch_parts(platform: str | None, call: Call, plan: Plan) -> int:
     if plan.handler == "short_score_grad":  # which makes its own parts
         return 1
     *slices, rows, keys = call.results.named()["score_grad"].shape
-    tiles = math.prod(slices) * -(-rows // 64) * -(-keys // 128)
+    tile_rows = 64 * int(plan.attributes.get("query_blocks", 1))
+    tiles = math.prod(slices) * -(-rows // tile_rows) * -(-keys // 128)
     wanted = -(-_TILES_PER_MULTIPROCESSOR * _gpu_target(platform).most_multiprocessors // tiles)
     most = min(wanted, call.rows[0] // _SMALLEST_PART)
     return max((n for n in range(1, most + 1) if call.rows[0] % n == 0), default=1)
@@ -200,7 +202,8 @@ def _common_traits(size: int, target: targets.Target) -> Iterator[Any]:
     for variant in plain, dataclasses.replace(plain, dropout=True):
         for form in variant, dataclasses.replace(variant, low_bits=True):
             if on_hopper:
-                yield from (sm90_traits.forward(form, None, x, x) for x in _COMMON_LENGTHS)
+                for length, rectangular in itertools.product(_COMMON_LENGTHS, (False, True)):
+                    yield sm90_traits.forward(form, None, length, length, rectangular=rectangular)
             else:
                 yield portable.streaming("forward", form, target)
         if on_hopper:

@@ -49,8 +49,8 @@ def _splits_keys(call: Call, variant: Variant) -> bool:
     own, packed = group * -(-queries // tile), group // heads * -(-queries // (128 // heads))
     kv_heads = math.prod(size for size in leading if isinstance(size, int))
     kv_heads = max(kv_heads // jax.device_count(), 1)
-    # Three consumers are so much faster that one tile for each multiprocessor is enough.
-    are_few = kv_heads * (packed if tile == 128 else 2 * own) < _PLENTY_OF_TILES
+    # Three consumers are so much faster that tiles for two multiprocessors in three are enough.
+    are_few = kv_heads * (packed if tile == 128 else 3 * own) < _PLENTY_OF_TILES
     may_split = are_few and _keys(call) >= 4 * queries and not variant.batch_invariant
     return may_split or 4 * packed * 128 <= 3 * own * tile
 
@@ -244,13 +244,14 @@ def _traits(call: Call, variant: Variant) -> Traits:
     if heads * max(call.rows[-1], _keys(call)) >= _MANY_ROWS:
         queries, keys = call.rows[-1], _keys(call)
     if call.kind == "forward":
-        return sm90_traits.forward(variant, None, queries, keys, size % 16 != 0)
+        rectangular = heads * call.rows[-1] >= 3 * _MANY_ROWS and not call.spec.may_have_diagonals
+        return sm90_traits.forward(variant, None, queries, keys, size % 16 != 0, rectangular)
     if call.kind == "backward":
         return sm90_traits.backward(variant, queries)
     return (
         sm90_traits.tangent(variant, queries)
         if call.kind == "tangent"
-        else sm90_traits.score_grad(variant)
+        else sm90_traits.score_grad(variant, queries)
     )
 
 
@@ -284,6 +285,8 @@ def plan_for(call: Call, traits: Traits) -> Plan:
     names += "section_megabytes", "key_parts", "query_parts", "cluster_ctas"
     sizes = {name: getattr(traits, name) for name in names}
     sizes |= {"most_ctas": _MULTIPROCESSORS} if traits.splits_keys else {}
+    if isinstance(traits, sm90_traits.ScoreGradTraits):
+        sizes["query_blocks"] = traits.query_blocks
     for name in "head_dim", "value_dim":
         sizes[f"tile_{name}"] = traits.channel_parts * getattr(traits.variant, name)
     sizes |= {"cache_type": variant.cache_type, "token_scales": variant.token_scales}

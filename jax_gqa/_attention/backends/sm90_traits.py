@@ -182,13 +182,12 @@ class BackwardTraits(Traits):
 class ScoreGradTraits(Traits):
     kernel: ClassVar[str] = "score_grad"
 
+    query_blocks: int  # of `query_tile` each, in a tile of the result
+
     def _buffer_bytes(self) -> int:
-        return self.query_stages * (
-            self._pair_bytes(self.key_tile)
-            + self._pair_bytes(self.query_tile)
-            + 4 * self.row_term_floats
-            + self.variant.dropout * self.key_tile * 16
-        )
+        mask = self.variant.dropout * self.key_tile * 16
+        block = self._pair_bytes(self.query_tile) + 4 * self.row_term_floats + mask
+        return self.query_stages * (self._pair_bytes(self.key_tile) + self.query_blocks * block)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -271,13 +270,28 @@ def _is_bound_by_l2(variant: Variant, queries: int | None, keys: int | None) -> 
     return variant.head_dim == 80 and _padded(queries, 192) <= 1.15 * _padded(queries, 128)
 
 
+def _suits_four(variant: Variant, queries: int | None, keys: int | None) -> bool:
+    """Whether small heads fill tiles of 256 queries, and would pad those of 192."""
+    if queries is None or keys is None or keys <= 128 or not _is_plain(variant):
+        return False
+    has_room = variant.head_dim <= 64 and not variant.sinks
+    fills = _padded(queries, 256) == _padded(queries, 128)
+    return has_room and fills and _least_padded(queries, (192, 128)) == 128
+
+
 def _forward_candidates(
-    variant: Variant, group: int | None, queries: int | None, keys: int | None, unaligned: bool
+    variant: Variant,
+    group: int | None,
+    queries: int | None,
+    keys: int | None,
+    unaligned: bool,
+    rectangular: bool,
 ) -> Iterator[ForwardTraits]:
     variant, parts = by_channels(variant)
     featured, packed_heads = variant.has_score_features, packed_heads_of(variant, group or 1)
     query_tile, consumer, producer, assistant = 128, 232, 40, 56
     wants_taller = unaligned and _is_bound_by_l2(variant, queries, keys)
+    wants_four = rectangular and _suits_four(variant, queries, keys)
     # A bias that TMA copies takes few registers, and is bound by L2, which a taller tile spares.
     others = dataclasses.replace(variant, bias=gpu.FloatType.NONE)
     is_light = variant.copyable_bias and not (others.has_score_features or variant.tiles)
@@ -291,6 +305,8 @@ def _forward_candidates(
         consumer, producer = 240, 24
     elif _is_plain(variant) and queries is not None and queries * packed_heads <= 64:
         query_tile = 64
+    elif wants_four and not variant.max_logit:
+        query_tile, consumer, producer = 256, 112, 32
     elif wants_three and not (group or variant.max_logit):
         query_tile, consumer, producer = 192, 160, 32
     # Beside wide heads its stages can halve the key tile, and whether it is copyable depends on S.
@@ -299,7 +315,8 @@ def _forward_candidates(
     # The ones take the place of a third tile of queries, which only short rows of keys need.
     has_long_rows = keys is not None and keys >= _LONG_ROW and not is_wide(variant)
     has_long_rows &= _is_plain(dataclasses.replace(variant, softcap=False))
-    for key_tile in (64,) if parts > 1 or wants_taller else _key_tiles(variant, queries, keys):
+    takes_64_keys = parts > 1 or wants_taller or wants_four
+    for key_tile in (64,) if takes_64_keys else _key_tiles(variant, queries, keys):
         fragments = variant.value_dim // 2 + key_tile // 2 + key_tile // 4  # O, S and P
         spare = consumer - fragments - 28
         if spare < 0:
@@ -343,13 +360,16 @@ def forward(
     queries: int | None = None,
     keys: int | None = None,
     unaligned: bool = False,
+    rectangular: bool = False,
 ) -> ForwardTraits:
     """With the size of a `group`, the form that splits keys. With lengths, tiles that suit them.
 
-    A head is `unaligned` if its bytes are no multiple of 32.
+    A head is `unaligned` if its bytes are no multiple of 32. A call is `rectangular` if no
+    diagonal bounds its keys, and its rows fill the card several times.
     """
     variant = dataclasses.replace(variant, reproducible=False)
-    return _first_that_fits(_forward_candidates(variant, group, queries, keys, unaligned))
+    candidates = _forward_candidates(variant, group, queries, keys, unaligned, rectangular)
+    return _first_that_fits(candidates)
 
 
 def _held_key_channels(variant: Variant) -> int:
@@ -411,20 +431,25 @@ def backward(variant: Variant, queries: int | None = None) -> BackwardTraits:
             bias_stages=2 if variant.copyable_bias else 0,
             consumer_registers=consumer,
             producer_registers=producer,
-            section_megabytes=_section_megabytes(32, queries),
+            section_megabytes=_section_megabytes(16 if variant.copyable_bias else 32, queries),
         )
         for query_stages, output_grad_stages, score_grad_stages in stages
     )
 
 
-def score_grad(variant: Variant) -> ScoreGradTraits:
+def score_grad(variant: Variant, queries: int | None = None) -> ScoreGradTraits:
+    """With the number of `queries`, tiles that suit it."""
     variant = dataclasses.replace(variant, reproducible=False, tiles=False)
+    has_room = variant.head_dim <= 64 and variant.bias != gpu.FloatType.FLOAT32
+    has_room &= not variant.dropout  # which is bound by the warps that draw it, one for each stage
+    is_tall = has_room and queries and _least_padded(queries, (128, 64)) == 128
     return _first_that_fits(
         ScoreGradTraits(
             variant=variant,
             query_tile=64,
             key_tile=128,
             query_stages=stages,
+            query_blocks=2 if is_tall else 1,
             consumer_registers=216,
             producer_registers=72,
         )

@@ -84,6 +84,8 @@ FITTED = {
     "one-consumer": _fitted(128, 64, 2048),
     "one-consumer-d192": _fitted(192, 64, 2048),
     "one-consumer-split": _fitted(128, 16, group=4),
+    "four-consumers": _fitted(64, 512, 512, False, True),
+    "bias-gradient": sm90_traits.score_grad(TUNED["d64-bias"], queries=2048),
     "d72": _fitted(80, 1024, 1024, True),
     "d256-few-keys": _fitted(256, 300, 300),
     "softcap-long-rows": _fitted(128, 8192, 8192, softcap=True),

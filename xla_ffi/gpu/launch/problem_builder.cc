@@ -51,8 +51,9 @@ ProblemBuilder::ProblemBuilder(const CallFrame& frame, const AttentionInputs& ca
           "a token's heads must hold fewer than 2^30 elements");
 }
 
-u32 ProblemBuilder::tiles_of(const Broadcast& sums) const {
-  return tile_count(sums.slices(), key_tiles() * divide_up(sums.rows, query_tile));
+u32 ProblemBuilder::tiles_of(const Broadcast& sums, int query_blocks) const {
+  const i64 down = divide_up(sums.rows, query_blocks * query_tile);
+  return tile_count(sums.slices(), key_tiles() * down);
 }
 
 Problem ProblemBuilder::problem() const {

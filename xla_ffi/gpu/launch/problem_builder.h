@@ -68,7 +68,7 @@ class ProblemBuilder {
 
   i64 query_tiles() const { return divide_up(shape_.queries, query_tile); }
   i64 key_tiles() const { return divide_up(shape_.keys, key_tile); }
-  u32 tiles_of(const Broadcast& sums) const;
+  u32 tiles_of(const Broadcast& sums, int query_blocks = 1) const;
 
   // All but the mask and the segments, which each family of kernels takes in its own form.
   Problem problem() const;

@@ -182,7 +182,7 @@ void ScoreGrad::launch(const Program& program, const CallFrame& frame) {
   params.output_grad_map = builder.per_query_map(call.output_grad, call.shape.value_dim);
   fill_score_grad(params, call);
   params.sharers = call.sums.sharers();
-  params.tiles = builder.tiles_of(call.sums);
+  params.tiles = builder.tiles_of(call.sums, builder.trait("query_blocks"));
   params.claimed = builder.workspace<u32>("claimed", 1);
   program.zero_words(params.claimed, 1);
   program.launch(0, persistent_blocks(program, params.tiles), builder.threads, params);

@@ -12,10 +12,9 @@ JAX_GQA_INLINE float term_of_sum(const Problem& problem, u32 flat_kv_head, float
 }
 
 // Writes a wave's sums of dS [key, query] to a slice of `result`, adding up the queries if that has
-// one row. Otherwise store(query, key, sum) writes each.
-template <class Store>
+// one row.
 JAX_GQA_INLINE void write_score_grads(const Problem& problem, const Broadcast& result, u32 slice,
-                                      int first_key, int first_query, Scores& sums, Store store) {
+                                      int first_key, int first_query, Scores& sums) {
   const float rescale = kTracedDropout ? 1 : problem.dropout.rescale;
   if (result.rows == 1) {
     float totals[kLaneRows] = {};
@@ -28,11 +27,15 @@ JAX_GQA_INLINE void write_score_grads(const Problem& problem, const Broadcast& r
     }
     return;
   }
+  // A thread's entries lie at constant steps from its first.
+  const int query = first_query + fragment_column(0), key = first_key + fragment_row(0);
+  const i64 first = result.slice_start(slice) + i64(query) * result.columns + key;
+  char* corner = static_cast<char*>(result.data) + first * bytes_of(kBias);
   sums.for_each([&](float& sum, int group, int half, int odd) {
-    const int query = first_query + fragment_column(group) + odd;
-    const int key = first_key + fragment_row(half);
-    if (query >= result.rows || key >= result.columns) return;
-    store(query, key, sum, rescale);
+    const int down = fragment_column(group) - fragment_column(0) + odd;
+    const int across = fragment_row(half) - fragment_row(0);
+    if ((down < result.rows - query) & (across < result.columns - key))
+      store_float<kBias>(corner, u64(down) * u32(result.columns) + across, sum * rescale);
   });
 }
 

@@ -55,13 +55,9 @@ jax_gqa_portable_score_grad(JAX_GQA_PARAMS ScoreGradParams params) {
   }
   JAX_GQA_UNROLL
   for (int square = 0; square < kSquares; ++square) {
-    write_score_grads(
-        params.problem, result, slice,
-        key_tile * kKeyTile + 16 * (kSquares * wave_index() + square), block * kQueryTile,
-        sums[square], [&](int query, int key, float& sum, float rescale) {
-          store_float<kBias>(result.data, result.slice_start(slice) + result.nearest(query, key),
-                             sum * rescale);
-        });
+    write_score_grads(params.problem, result, slice,
+                      key_tile * kKeyTile + 16 * (kSquares * wave_index() + square),
+                      block * kQueryTile, sums[square]);
   }
 }
 

@@ -1,6 +1,7 @@
 // What the passes after the forward one need to know of each query, and how they use it.
 #pragma once
 
+#include "../common/softmax.cuh"
 #include "dropout.cuh"
 #include "scores.cuh"
 
@@ -13,6 +14,10 @@ struct alignas(16) RowTerms {
   float shift[kQueryTile];
   float delta[kQueryTile];  // (sum(dO * O) - the log-sum-exp's gradient) / dropout's rescale
   u32 shifted;              // whether any shift is not 0, which only huge scores need
+
+  JAX_GQA_INLINE static bool needs_shift(float row_max) {
+    return row_max != minus_infinity() && fabsf(row_max) > kHugeScore;
+  }
 
   JAX_GQA_INLINE void set_weights(int query, float row_max, float log_sum, bool with_shift) {
     const bool sees_keys = row_max != minus_infinity();

@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, 4)
   if constexpr (!kClearsOnDemand) zero_as_block(query_grad_sum(params, tile.flat_tile));
   if (kReproducible && threadIdx.x < kAddersPerTile)
     *last_adder(params, tile.flat_tile, threadIdx.x) = 0;
-  const bool huge = any_in_block(row_max != minus_infinity() && fabsf(row_max) > kHugeScore);
+  const bool huge = any_in_block(RowTerms::needs_shift(row_max));
   RowTerms& terms = *row_terms(params, tile.flat_tile);
   if (threadIdx.x == 0) terms.shifted = huge;
   if (threadIdx.x < kQueryTile) terms.set_weights(threadIdx.x, row_max, log_sum, huge);
