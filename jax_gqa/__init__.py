@@ -24,7 +24,7 @@ from jax_gqa._matmul.autotune import autotune
 from jax_gqa._norm.api import layer_norm, rms_norm
 from jax_gqa._ring.api import ring_attention, unzigzag, zigzag
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FallbackWarning",
