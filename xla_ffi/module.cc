@@ -9,7 +9,7 @@ namespace nb = nanobind;
 namespace {
 
 // Raise this with jax_gqa/_core/native.py when a call's buffers or attributes change meaning.
-constexpr int kAbiVersion = 4;
+constexpr int kAbiVersion = 5;
 
 // {name: {stage: capsule}}, as jax.ffi.register_ffi_target takes them.
 nb::dict as_capsules(const std::vector<jax_gqa::Handler>& handlers) {

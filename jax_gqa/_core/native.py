@@ -13,7 +13,7 @@ import jaxlib.version
 
 from jax_gqa._core.errors import NoKernelError
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 
 _REINSTALL = "Reinstall jax_gqa with pip"
 

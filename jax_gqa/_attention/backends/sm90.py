@@ -244,7 +244,8 @@ def _traits(call: Call, variant: Variant) -> Traits:
     if heads * max(call.rows[-1], _keys(call)) >= _MANY_ROWS:
         queries, keys = call.rows[-1], _keys(call)
     if call.kind == "forward":
-        rectangular = heads * call.rows[-1] >= 3 * _MANY_ROWS and not call.spec.may_have_diagonals
+        has_many_rounds = heads * call.rows[-1] >= 3 * _MANY_ROWS * jax.device_count()
+        rectangular = has_many_rounds and not call.spec.may_have_diagonals
         return sm90_traits.forward(variant, None, queries, keys, size % 16 != 0, rectangular)
     if call.kind == "backward":
         return sm90_traits.backward(variant, queries)
