@@ -57,18 +57,27 @@ class Aux(NamedTuple):
     fixed: tuple[tuple[int, "Aux"], ...] = ()  # (axis, index) where a head picks its part of one
 
 
+def _widened(array: Any) -> jax.Array:
+    array = jnp.asarray(array)
+    wide = FLOAT32 if is_float(array.dtype) else _INT32
+    return array.astype(wide) if array.dtype.itemsize < 4 else array
+
+
 class _WideLookup(Step):
-    """Looks up in a float32 copy, so that the table's gradient is not summed in 16 bits."""
+    """Looks up in a float32 copy, so that the table's gradient is not summed in 16 bits.
+
+    Its indices have 32 bits too. XLA's scatter can wrap the table's size into a narrower type, and
+    so drop part of the gradient.
+    """
 
     def bind(self, *arrays: Any) -> list[jax.Array]:
-        (entries,) = super().bind(jnp.asarray(arrays[0]).astype(FLOAT32), *arrays[1:])
+        (entries,) = super().bind(*map(_widened, arrays))
         return [entries.astype(self.outputs[0].aval.dtype)]
 
 
 def _with_wide_lookup(step: Step) -> Step:
-    dtype = step.outputs[0].aval.dtype
-    is_narrow = step.operation in LOOKUPS and is_float(dtype) and dtype.itemsize < 4
-    return _WideLookup(*step) if is_narrow else step
+    has_gradient = step.operation in LOOKUPS and is_float(step.outputs[0].aval.dtype)
+    return _WideLookup(*step) if has_gradient else step
 
 
 def _dependences(steps: Sequence[Step], roots: Mapping[Value, frozenset[str]]) -> Any:
@@ -212,9 +221,8 @@ class Analysis:
 
 def _part(array: jax.Array, index: jax.Array, axis: int) -> jax.Array:
     """The index is clamped here, because under vmap JAX drops the gradient of one out of range."""
-    last = min(array.shape[axis] - 1, np.iinfo(index.dtype).max)
     wide = array.astype(FLOAT32) if is_float(array.dtype) else array
-    return lax.dynamic_index_in_dim(wide, jnp.clip(index, 0, last), axis)
+    return lax.dynamic_index_in_dim(wide, jnp.clip(_widened(index), 0, array.shape[axis] - 1), axis)
 
 
 def positions(kind: Kind, grid: Grid) -> jax.Array:

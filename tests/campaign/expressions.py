@@ -44,7 +44,9 @@ _RARE = (
 )
 _OF_NUMBERS = (
     *("(-{x})", "abs({x})", "jnp.sign({x})", "lax.stop_gradient({x})", "jnp.clip({x}, {y}, {z})"),
-    *("lax.clamp({y}, {x}, {z})", "jnp.clip({x}, 1, {c})", "jnp.where({p}, {x}, {c})"),
+    # JAX's vmap raises if a bound of `clamp` is mapped along an axis that its operand is not.
+    "lax.clamp({y}, jnp.where({y} == {z}, {x}, {x}), {z})",
+    *("jnp.clip({x}, 1, {c})", "jnp.where({p}, {x}, {c})"),
 )
 _OF_INTEGERS = (
     *(f"({{x}} {sign} {{{other}}})" for sign in "+--*&|^" for other in "yc"),

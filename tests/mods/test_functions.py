@@ -240,6 +240,24 @@ def test_a_narrow_tables_gradient_is_summed_in_float32():
     assert np.linalg.norm(narrow - wide) < 0.01 * np.linalg.norm(wide)
 
 
+def test_a_narrow_index_gives_a_long_table_its_whole_gradient():
+    """The tests' compiler options bring out the scatter that wraps 300 into the index's type."""
+    tokens = make(backends.CPU, B=1, T=100, N=1, K=1).inputs.values()
+
+    def loss(table, dtype):
+        def score_mod(score, b, h, i, j):
+            return score * table[i.astype(dtype)]
+
+        return jax_gqa.attention(*tokens, score_mod=score_mod).sum()
+
+    narrow, wide = (
+        backends.CPU.jit(jax.grad(functools.partial(loss, dtype=x)))(jnp.ones(300))
+        for x in (jnp.uint8, jnp.int32)
+    )
+    assert np.count_nonzero(wide) == 100
+    np.testing.assert_array_equal(narrow, wide)
+
+
 def test_debug_nans_passes_a_function_that_is_nan_only_where_hidden():
     with jax.debug_nans(True), jax.debug_infs(True):
         options = {"is_causal": True, "score_mod": lambda score, b, h, i, j: -jnp.log1p(i - j)}
