@@ -82,6 +82,7 @@ def test_installed_package_runs_the_readme_example(kind, repository, environment
     shutil.rmtree(repository)
 
     run(python, "-c", NATIVE_OR_FAIL + python_blocks(ROOT / "README.md")[0], cwd=tmp_path)
+    run(python, "-m", "jax_gqa", "check", cwd=tmp_path)
 
     kernels = Path(run(python, "-c", PRINT_KERNEL_FOLDER, cwd=tmp_path))
     assert kernels.is_relative_to(environment.resolve())
